@@ -115,10 +115,13 @@ class LifecycleMachine(RuleBasedStateMachine):
         assert self.world.accepted.setdefault(name, (rollout_id, reward)) == (rollout_id, reward)
 
     async def working(self, rollout_id, behaviour):
+        had_ended = self.end(rollout_id)
         claim = await self.lifecycle.claim(rollout_id)
         if not isinstance(claim, Claim):
             return
-        assert not self.end(rollout_id), "it ran after its end"
+        assert not had_ended, "it ran after its end"
+        if end := self.end(rollout_id):  # A terminate may cross the first claim, and the worker then stops.
+            assert (end.success_status, claim.attempt.number) == (Outcome.terminated().success_status, 1)
         earlier = [run for run in self.world.runs if run.rollout_id == rollout_id]
         assert claim.attempt.number not in [run.number for run in earlier]
         for run in earlier:

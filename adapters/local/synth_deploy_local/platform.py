@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.15")
 
 
-class LocalDocuments:
+class LocalDocuments(Documents):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 
 import modal
 
 from synth_deploy.common.errors import UsageError
+from synth_deploy.common.overlap import in_background
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.packaging import Bundle, Target
 from synth_deploy.platform.base import (
@@ -71,6 +73,7 @@ class ModalPlatform(Platform):
 
     @translated()
     def connect(self) -> None:
+        in_background(lambda: import_module("aiohttp"))  # The SDK would leave it until the first download.
         modal.Client.from_env().hello()
 
     def capacity(self) -> Capacity:
@@ -78,7 +81,8 @@ class ModalPlatform(Platform):
 
     @translated()
     def provision(self, release: Release, record: DeploymentRecord | None, reporter: Reporter) -> Placement:
-        return provisioning.provision(release, self.own, record.revisions if record else [], reporter)
+        revisions = record.revisions if record else []
+        return provisioning.provision(release, self.own, revisions, reporter, self.settings.check)
 
     @translated()
     def settle(self, record: DeploymentRecord) -> None:

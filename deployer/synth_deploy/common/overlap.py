@@ -19,7 +19,12 @@ def together(first: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:
-    """Raises `TimeoutError` after so long. The call is left behind, and does not hold up our exit."""
+    """Raises `TimeoutError` after so long. The call is left behind."""
+    return in_background(call).result(seconds)
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """For a call that changes nothing, since it does not hold up our exit."""
     answer: Future[T] = Future()
 
     def run() -> None:
@@ -29,4 +34,4 @@ def within(seconds: float, call: Callable[[], T]) -> T:
             answer.set_exception(error)
 
     Thread(target=run, daemon=True).start()
-    return answer.result(seconds)
+    return answer

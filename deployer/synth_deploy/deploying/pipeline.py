@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any
 
 from synth_deploy.common.errors import SynthDeployError
+from synth_deploy.common.overlap import in_background, together
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.deploying import revisions
 from synth_deploy.deploying.check import Check
@@ -18,10 +20,16 @@ from synth_deploy.deploying.registry import Owner, Registry
 from synth_deploy.deploying.releases import build_release
 from synth_deploy.deploying.sizing import explained, sized
 from synth_deploy.deploying.turns import ChangeTurn
-from synth_deploy.platform.base import Platform, Release, platform_class
+from synth_deploy.platform.base import OWNER_DOCUMENT, Platform, Release, platform_class
 from synth_deploy.project.identity import Identity
 from synth_deploy.project.project import Project
-from synth_deploy.runtime.deployment import DeploymentRecord, Description, Revision, digest
+from synth_deploy.runtime.deployment import (
+    DeploymentRecord,
+    Description,
+    Revision,
+    description_document,
+    digest,
+)
 
 
 def deploy_project(
@@ -37,8 +45,10 @@ def deploy_project(
     """Whatever goes wrong, the revision that was serving still serves, and a first deploy leaves nothing."""
     platform = platform_class(on)(project.settings)
     platform.connect()
-    with Registry(platform, project.name).turn(reporter) as turn:
-        deploy = _Deploy(platform, project, turn, reporter)
+    registry = Registry(platform, project.name)
+    glimpse = in_background(registry.find)
+    with registry.turn(reporter) as turn:
+        deploy = _Deploy(platform, project, registry, glimpse, turn, reporter)
         release = replace(deploy.build(project, redeploy), attached=attached)
         if before_replacing and (serving := deploy.replaced(release.revision)):
             before_replacing(serving)
@@ -46,29 +56,45 @@ def deploy_project(
             with reporter.step(f"Provisioning on {on}"):
                 url, revision = deploy.provision(release, holder)
             with reporter.step(f"Checking revision {revision.id}"):
-                revision = deploy.check(url, revision)
+                revision, documents = deploy.check(url, revision)
         except BaseException:
             deploy.undo(release)
             raise
         with reporter.step("Switching traffic"):
-            return deploy.switch(url, revision, holder)
+            deployment = deploy.switch(url, revision, documents, holder)
+    registry.await_gateways()
+    return deployment
 
 
 class _Deploy:
-    def __init__(self, platform: Platform, project: Project, turn: ChangeTurn, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        platform: Platform,
+        project: Project,
+        registry: Registry,
+        glimpse: Future[DeploymentRecord | None],
+        turn: ChangeTurn,
+        reporter: Reporter,
+    ) -> None:
+        """`glimpse` is the record from before our turn. It only says what else to read at once."""
         self.platform = platform
         self._name = project.name
         self._turn = turn
         self._reporter = reporter
-        self._registry = Registry(platform, project.name)
+        self._registry = registry
+        self._describe = cache(registry.description)
         self._kept = Kept()
-        with ThreadPoolExecutor() as pool:
-            owner, identity = pool.submit(self._registry.owner), pool.submit(Identity.of, project)
-            pool.submit(platform.capacity)  # What this asks the platform is then known when it is needed.
-            self._before = self._registry.find()
-            self._earlier = Earlier.of(platform, self._before)
-        self._identity, self._stored_owner = identity.result(), owner.result()
-        self.owner = self._stored_owner or Owner()
+        likely = None if glimpse.exception() else glimpse.result()
+        self._before: DeploymentRecord | None
+        self._before, self._stored_owner, self._identity, *_ = together(
+            registry.find,
+            registry.owner,
+            partial(Identity.of, project),
+            partial(Earlier.of, platform, likely, self._describe),
+            platform.capacity,  # What this asks the platform is then known when it is needed.
+        )
+        self._earlier = Earlier.of(platform, self._before, self._describe)
+        self.owner: Owner = self._stored_owner or Owner()
 
     def build(self, project: Project, redeploy: Redeploy | None) -> Release:
         earlier, reporter = self._earlier, self._reporter
@@ -97,9 +123,7 @@ class _Deploy:
         self._turn.confirm()
         placement = self.platform.provision(replace(release, revision=revision), self._before, self._reporter)
         revision = replace(revision, placement=placement.details)
-        if not self._stored_owner:
-            self._turn.confirm()
-            self._registry.set_owner(self.owner)
+        owner = {} if self._stored_owner else {OWNER_DOCUMENT: self.owner.encode()}
 
         def place(record: DeploymentRecord) -> None:
             record.token_digest = digest(self.owner.token)
@@ -107,21 +131,18 @@ class _Deploy:
 
         url = placement.url.rstrip("/")
         if self._before:
-            self._registry.update(place)
+            self._registry.change(place, owner)
         else:
             place(record := DeploymentRecord(self._name, url, "", created_at=time.time(), holder=holder))
-            self._registry.write(record)
+            self._registry.write(record, owner)
         return url, revision
 
-    def check(self, url: str, revision: Revision) -> Revision:
+    def check(self, url: str, revision: Revision) -> tuple[Revision, dict[str, bytes]]:
+        """The checked revision, and its description if that has yet to be stored."""
         settings = self.platform.settings
         check = Check(url, self.owner.token, revision, settings, self._reporter)
         if revision.checked and (revision.tried or not settings.check):
-            earlier = self._earlier
-            if earlier and earlier.revision.id == revision.id:
-                description = earlier.description
-            else:
-                description = self._registry.description(revision.id)
+            description = self._describe(revision.id)
             stored: Description | None = description
             check.run_again(description.missing_variables)  # A trial costs money, and it has had its own.
         else:
@@ -132,15 +153,16 @@ class _Deploy:
             revision = replace(revision, checked=True, tried=found.trial is not None)
             sharing = explained(revision, settings, found.trial, found.one_at_a_time)
             description = Description(found.routes, found.trial_usage, found.missing_variables, sharing)
-        if (description := replace(description, deployed_with=asdict(self._kept))) != stored:
-            self._turn.confirm()
-            self._registry.describe(revision.id, description)
+        description = replace(description, deployed_with=asdict(self._kept))
         self._reporter.note(description.sharing)
         if self.platform.written_files(self._name) is None:
             self._reporter.note(f"Files that the task writes do not last on {self.platform.name}.")
-        return revision
+        is_new = description != stored
+        return revision, {description_document(revision.id): description.encode()} if is_new else {}
 
-    def switch(self, url: str, revision: Revision, holder: dict[str, Any] | None) -> BaseDeployment:
+    def switch(
+        self, url: str, revision: Revision, documents: dict[str, bytes], holder: dict[str, Any] | None
+    ) -> BaseDeployment:
         dropped = revisions.unneeded(self.platform, self._before) - {revision.id} if self._before else set()
 
         def point(record: DeploymentRecord) -> None:
@@ -149,7 +171,7 @@ class _Deploy:
             revisions.make_current(record, revision.id)
             record.revisions = [each for each in record.revisions if each.id not in dropped]
 
-        record = self._registry.update(point, then=self.platform.settle)
+        self.platform.settle(record := self._registry.change(point, documents))
         for revision_id in dropped:
             self._registry.forget(revision_id)
         return BaseDeployment(self.platform, self._name, record, self.owner)

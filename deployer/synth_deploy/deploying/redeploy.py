@@ -24,7 +24,7 @@ from synth_deploy.project.layers import Layer
 from synth_deploy.project.project import KeptSecrets, Project
 from synth_deploy.project.variables import differing_here, file_variables, read_variables
 from synth_deploy.runtime.backend import RETENTION_SECONDS
-from synth_deploy.runtime.deployment import DeploymentRecord, Revision
+from synth_deploy.runtime.deployment import DeploymentRecord, Description, Revision
 
 _UNREAD = "kept"
 _PEEK_SECONDS = 10
@@ -48,15 +48,19 @@ class Redeploy:
 class Earlier:
     """The serving revision, and what it was deployed with."""
 
-    def __init__(self, platform: Platform, record: DeploymentRecord, revision: Revision) -> None:
-        self._platform, self._name, self.revision = platform, record.name, revision
-        self.description = Registry(platform, record.name).description(revision.id)
-        self.kept = Kept.of(record, revision, self.description)
+    def __init__(
+        self, platform: Platform, record: DeploymentRecord, revision: Revision, description: Description
+    ) -> None:
+        self._platform, self._name = platform, record.name
+        self.revision, self.description = revision, description
+        self.kept = Kept.of(record, revision, description)
 
     @classmethod
-    def of(cls, platform: Platform, record: DeploymentRecord | None) -> "Earlier | None":
+    def of(
+        cls, platform: Platform, record: DeploymentRecord | None, describe: Callable[[str], Description]
+    ) -> "Earlier | None":
         revision = record.revision(record.current) if record else None
-        return cls(platform, record, revision) if record and revision else None
+        return cls(platform, record, revision, describe(revision.id)) if record and revision else None
 
     @classmethod
     def peek(cls, project: Project, on: str) -> "Earlier | None":
@@ -68,7 +72,8 @@ class Earlier:
             )  # An SDK may try for a minute on a machine that is offline.
         except TimeoutError:
             raise PlatformError(f"There was no answer from {on} within {_PEEK_SECONDS} s.") from None
-        return cls.of(platform, Registry(platform, project.name).find())
+        registry = Registry(platform, project.name)
+        return cls.of(platform, registry.find(), registry.description)
 
     def refuse_another_project(self, identity: Identity, named: bool, reporter: Reporter) -> None:
         """Where nothing tells the two apart, a name that was typed says that it is the same project."""

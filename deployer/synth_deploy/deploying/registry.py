@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 
@@ -34,12 +34,16 @@ class Owner:
     salt: str = field(default_factory=lambda: secrets.token_hex(16))
     """Keeps a revision's id from revealing anything about its secrets."""
 
+    def encode(self) -> bytes:
+        return to_json({"format": FORMAT, **asdict(self)})
+
 
 class Registry:
     def __init__(self, platform: Platform, name: str) -> None:
         self._platform, self._name = platform, name
         self._documents = platform.documents(name)
         self._missing = f"There is no deployment named {name!r} on {platform.name}."
+        self._holds_at = 0.0
 
     def turn(self, reporter: Reporter | None = None) -> AbstractContextManager[ChangeTurn]:
         """Every change is made within one."""
@@ -55,33 +59,36 @@ class Registry:
             return record
         raise UsageError(self._missing, hint="`synth-deploy ls` lists what there is.")
 
-    def write(self, record: DeploymentRecord) -> None:
+    def write(self, record: DeploymentRecord, first: Mapping[str, bytes] = {}) -> None:
+        """`first` are documents that the record relies on."""
         with self.turn() as turn:
             turn.confirm()
+            changed = {} if (content := record.encode()) == turn.record else {RECORD_DOCUMENT: content}
             turn.record = None  # A write that fails may have taken effect.
-            self._documents.write(RECORD_DOCUMENT, content := record.encode())
+            if documents := {**first, **changed}:
+                self._documents.write_all(documents)
             turn.record = content
 
-    def update(
-        self,
-        change: Callable[[DeploymentRecord], object],
-        then: Callable[[DeploymentRecord], object] | None = None,
+    def change(
+        self, change: Callable[[DeploymentRecord], object], first: Mapping[str, bytes] = {}
     ) -> DeploymentRecord:
-        """Change a fresh copy, and return once no gateway routes or admits by what was replaced.
-
-        `then` gets the changed record, and runs during that wait.
-        """
+        """Change a fresh copy. Gateways may go by the old one until `await_gateways` has returned."""
         with self.turn():
             record = self.record()
-            before, routing = record.encode(), _routing(record)
+            routing = _routing(record)
             change(record)
-            if record.encode() != before:
-                self.write(record)
-        written_at = time.monotonic()
-        if then:
-            then(record)
+            self.write(record, first)
         if _routing(record) != routing:
-            time.sleep(max(0, written_at + ROUTING_SECONDS - time.monotonic()))
+            self._holds_at = time.monotonic() + ROUTING_SECONDS
+        return record
+
+    def await_gateways(self) -> None:
+        time.sleep(max(0, self._holds_at - time.monotonic()))
+
+    def update(self, change: Callable[[DeploymentRecord], object]) -> DeploymentRecord:
+        """Returns once no gateway routes or admits by what was replaced."""
+        record = self.change(change)
+        self.await_gateways()
         return record
 
     def owner(self) -> Owner | None:
@@ -89,10 +96,7 @@ class Registry:
         return Owner(**readable(json.loads(content))) if content else None
 
     def set_owner(self, owner: Owner) -> None:
-        self._documents.write(OWNER_DOCUMENT, to_json({"format": FORMAT, **asdict(owner)}))
-
-    def describe(self, revision_id: str, description: Description) -> None:
-        self._documents.write(description_document(revision_id), description.encode())
+        self._documents.write(OWNER_DOCUMENT, owner.encode())
 
     def description(self, revision_id: str) -> Description:
         content = self._documents.read(description_document(revision_id))

@@ -101,6 +101,11 @@ class Documents(Protocol):
 
     def write(self, name: str, content: bytes) -> None: ...
 
+    def write_all(self, documents: Mapping[str, bytes]) -> None:
+        """None of them shows before an earlier one does."""
+        for name, content in documents.items():
+            self.write(name, content)
+
     def delete(self, name: str) -> None: ...
 
 

@@ -1,13 +1,13 @@
 """Durable documents: a table that the gateway can read and the worker cannot, and the token in SSM."""
 
-from synth_deploy.platform.base import OWNER_DOCUMENT
+from synth_deploy.platform.base import OWNER_DOCUMENT, Documents
 from synth_deploy_lambda.deploying.account import Account, ignoring, refusals
 from synth_deploy_lambda.deploying.parameters import Parameters
 from synth_deploy_lambda.deploying.template import DOCUMENTS_TABLE
 from synth_deploy_lambda.runtime.store import Table
 
 
-class LambdaDocuments:
+class LambdaDocuments(Documents):
     def __init__(self, account: Account, deployment: str) -> None:
         self._account = account
         self._deployment = deployment

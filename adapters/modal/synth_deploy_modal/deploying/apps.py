@@ -20,7 +20,7 @@ from synth_deploy.packaging import Dependencies, SourceFile, files_digest, runti
 from synth_deploy.platform.base import Release
 from synth_deploy_modal.deploying.errors import build_failure
 from synth_deploy_modal.deploying.images import Base, gateway_image, gateway_requirement, worker_image
-from synth_deploy_modal.deploying.ownership import OWNER_TAG
+from synth_deploy_modal.deploying.ownership import OWNER_TAG, OwnObjects
 from synth_deploy_modal.runtime import gateway, runner, worker
 from synth_deploy_modal.runtime.layout import (
     DEPLOY_ID_VARIABLE,
@@ -65,9 +65,12 @@ class GatewayApp:
     def function(self) -> Function:
         return modal.Function.from_name(self.names.base, "gateway")
 
+    def url(self) -> str:
+        return self.function().get_web_url() or ""
+
     def deploy(self) -> modal.App:
         """It gets its `tags` once it has been seen to start. Until then, each deploy replaces it."""
-        app = modal.App(self.names.base, tags={OWNER_TAG: self.names.deployment}, include_source=False)
+        app = OwnObjects(self.names).new_app(self.names.base)
         with tempfile.TemporaryDirectory() as scratch:
             image = gateway_image(_runtime(), Path(scratch))
             app.function(
@@ -126,7 +129,7 @@ class WorkerApp:
                 raise (second if had_python else first) from None
 
     def _deploy_on(self, base: Base) -> modal.App:
-        app = modal.App(self.name, tags={OWNER_TAG: self.names.deployment}, include_source=False)
+        app = OwnObjects(self.names).new_app(self.name)
         env: dict[str, str | None] = {NAME_VARIABLE: self.names.deployment}
         with tempfile.TemporaryDirectory() as scratch:
             declare = partial(

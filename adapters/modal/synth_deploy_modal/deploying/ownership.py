@@ -6,7 +6,7 @@ someone has stopped the app by hand.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -56,6 +56,8 @@ def _app_names() -> set[str]:
 class OwnObjects:
     def __init__(self, names: Names) -> None:
         self.names = names
+        self._store_names: list[tuple[type[modal.Dict | modal.Volume], str]]
+        self._store_names = [(modal.Dict, names.blobs), (modal.Dict, names.base), (modal.Volume, names.base)]
 
     def app(self, name: str) -> OwnApp | None:
         """Our app of this name, if it is deployed. Someone else's is refused."""
@@ -68,31 +70,32 @@ class OwnObjects:
             raise _taken(f"Modal app {name}")
         return OwnApp(handle, tags)
 
-    def apps(self) -> dict[str, OwnApp]:
+    def apps(self, without: Collection[str] = ()) -> dict[str, OwnApp]:
         """The workers' apps, then the gateway's."""
-        names = sorted(filter(self.names.covers, _app_names()), reverse=True)
+        names = sorted(filter(self.names.covers, _app_names().difference(without)), reverse=True)
         found = together(*(partial(self._app_if_ours, name) for name in names)) if names else []
         return {name: app for name, app in zip(names, found, strict=True) if app}
 
     def is_ours(self) -> bool:
         return bool(self._app_if_ours(self.names.base)) or self._is_marked()
 
-    def refuse_if_taken(self) -> None:
-        """Before the gateway's app is made, which would make all that has our names ours."""
+    def claim_names(self) -> None:
+        """Make the gateway's app, still empty. All that has our names is then ours, so none may be taken."""
         is_marked, secrets, stores = together(self._is_marked, self.secrets, self._stores)
         if not is_marked and (existing := [*secrets, *stores]):
             raise _taken(str(existing[0]))
+        self.new_app(self.names.base).deploy()
+
+    def new_app(self, name: str) -> modal.App:
+        return modal.App(name, tags={OWNER_TAG: self.names.deployment}, include_source=False)
 
     def create_stores(self) -> None:
-        def create_volume() -> None:
-            modal.Volume.objects.create(self.names.base, allow_existing=True)
-            if not self._is_marked():
-                Storage(self.names).write(MARK_DOCUMENT, self.names.deployment.encode())
-
-        names = (self.names.base, self.names.blobs)
         together(
-            create_volume, *(partial(modal.Dict.objects.create, name, allow_existing=True) for name in names)
+            *(partial(kind.objects.create, name, allow_existing=True) for kind, name in self._store_names)
         )
+
+    def mark(self) -> None:
+        Storage(self.names).write(MARK_DOCUMENT, self.names.deployment.encode())
 
     def resources(self) -> list[Resource]:
         """In an order of removal that leaves the rest known as ours, wherever it is interrupted."""
@@ -112,22 +115,14 @@ class OwnObjects:
         ]
 
     def _stores(self) -> list[Resource]:
-        stores: list[tuple[type[modal.Dict | modal.Volume], str]]
-        stores = [
-            (modal.Dict, self.names.blobs),
-            (modal.Dict, self.names.base),
-            (modal.Volume, self.names.base),
-        ]
-        found = []
-        for kind, name in stores:
+        def find(kind: type[modal.Dict | modal.Volume], name: str) -> Resource | None:
             try:
                 kind.from_name(name).hydrate()
             except NotFoundError:
-                continue
-            found.append(
-                Resource(kind.__name__, name, partial(kind.objects.delete, name, allow_missing=True))
-            )
-        return found
+                return None
+            return Resource(kind.__name__, name, partial(kind.objects.delete, name, allow_missing=True))
+
+        return list(filter(None, together(*(partial(find, *each) for each in self._store_names))))
 
     def _app_if_ours(self, name: str) -> OwnApp | None:
         try:

@@ -2,9 +2,11 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 
+import modal
 from modal.exception import InvalidError
 
 from synth_deploy.common.errors import CheckError, PlatformError
@@ -13,11 +15,11 @@ from synth_deploy.common.reporter import Reporter
 from synth_deploy.platform.base import Placement, Release
 from synth_deploy.runtime.deployment import DeploymentRecord, Revision
 from synth_deploy.runtime.formats import FORMAT, readable
-from synth_deploy.runtime.messages import to_json
+from synth_deploy.runtime.messages import Ticket, to_json
 from synth_deploy_modal.deploying.apps import GatewayApp, WorkerApp
 from synth_deploy_modal.deploying.images import program_of
 from synth_deploy_modal.deploying.ownership import OwnApp, OwnObjects
-from synth_deploy_modal.deploying.startup import await_gateway, await_worker, wake_gateway
+from synth_deploy_modal.deploying.startup import await_gateway, await_worker, gateway_answers
 from synth_deploy_modal.deploying.storage import Storage
 from synth_deploy_modal.runtime.layout import Location, Names
 from synth_deploy_modal.runtime.sized_worker import SizedWorker
@@ -26,47 +28,53 @@ from synth_deploy_modal.settings import ModalSettings
 WARM_DOCUMENT = "warm"
 # Shorter than any revision's, so a variant with it serves no rollout.
 _UNUSED_TIMEOUT = 10
+_NO_WORK = Ticket(rollout_id="", revision="", slots=0, timeout=0)
 
 
 def provision(
-    release: Release, settings: ModalSettings, revisions: list[Revision], reporter: Reporter
+    release: Release, settings: ModalSettings, revisions: list[Revision], reporter: Reporter, has_trial: bool
 ) -> Placement:
-    names, bundle, began = Names(release.name), release.bundle, time.time()
+    """Nothing waits for what it does not need: the two apps and the files go up side by side."""
+    names, began = Names(release.name), time.time()
     own, gateway, worker = OwnObjects(names), GatewayApp(names), WorkerApp.of(release, settings)
+    recorded = {path for each in revisions for path in Location(**each.placement).archives.split()}
+    starting: list[modal.App] = []
 
-    standing, placed = together(partial(own.app, names.base), partial(own.app, worker.name))
-    if standing is None:
-        own.refuse_if_taken()
-    deployed = None
-    if standing is None or not gateway.tags.items() <= standing.tags.items():
-        reporter.detail("deploying the gateway")
-        deployed = gateway.deploy()
+    def place_gateway() -> str:
+        if standing and gateway.tags.items() <= standing.tags.items():
+            return gateway.url()
+        app = gateway.deploy()
+        if gateway_answers(url := gateway.url(), gateway.deploy_id):
+            app.set_tags(gateway.tags)
+        else:
+            starting.append(app)  # A long wait belongs on the main thread, where Ctrl-C reaches it.
+        return url
 
-    def upload() -> list[str]:
-        if not revisions:  # Otherwise the Volume is there: the record was read from it.
-            own.create_stores()
-        return Storage(names).upload(bundle.files)
-
-    def find_url() -> str:
-        found = gateway.function().get_web_url() or ""
-        if deployed:
-            wake_gateway(found)
-        return found
+    def place_files() -> list[str]:
+        upload = partial(Storage(names).upload, release.bundle.files, recorded)
+        if revisions:  # The Volume is there, and ours: the record was read from it.
+            return list(together(upload, own.create_stores)[0])
+        own.create_stores()
+        return list(together(upload, own.mark)[0])
 
     reporter.detail("uploading the task's files")
-    place_worker = partial(_place_worker, worker, placed, release, revisions, reporter)
-    app_id, archives, url, *_ = together(
-        place_worker, upload, find_url, *[own.create_stores] * bool(revisions)
-    )
-    if deployed:
+    with ThreadPoolExecutor() as pool:
+        uploading = pool.submit(place_files) if revisions else None
+        standing, placed = together(partial(own.app, names.base), partial(own.app, worker.name))
+        if standing is None:
+            own.claim_names()
+        uploading = uploading or pool.submit(place_files)
+        place_worker = partial(_place_worker, worker, placed, release, revisions, reporter, has_trial)
+        app_id, url = together(place_worker, place_gateway)
+    archives = " ".join(uploading.result())
+    for app in starting:
         reporter.detail("starting the gateway")
-        await_gateway(deployed, url, gateway.deploy_id, began)
-        deployed.set_tags(gateway.tags)
+        await_gateway(app, url, gateway.deploy_id, began)
+        app.set_tags(gateway.tags)
     if settings.warm:
         _check_warm_is_allowed(SizedWorker(worker.name, app_id, slots=1, workers=1, timeout=_UNUSED_TIMEOUT))
-    warm = str(settings.warm)
     return Placement(
-        url, Location(worker.name, app_id, worker.secret, " ".join(archives), warm).as_placement()
+        url, Location(worker.name, app_id, worker.secret, archives, str(settings.warm)).as_placement()
     )
 
 
@@ -76,6 +84,7 @@ def _place_worker(
     release: Release,
     revisions: list[Revision],
     reporter: Reporter,
+    has_trial: bool,
 ) -> str:
     if standing:
         app = standing.handle
@@ -83,11 +92,16 @@ def _place_worker(
         reporter.detail("building the worker's image")
         app = worker.deploy()
     app_id = app.app_id or ""
+
+    def start_for_trial() -> None:
+        if has_trial:
+            SizedWorker.at(worker.name, app_id, release.revision).rollouts().spawn(_NO_WORK.encode(), False)
+
     users = [each for each in revisions if Location(**each.placement).app_id == app_id]
     if not any(each.task.command == release.revision.task.command for each in users):
         reporter.detail("starting a worker")
         try:
-            await_worker(app, worker, program_of(release.bundle.project))
+            together(partial(await_worker, app, worker, program_of(release.bundle.project)), start_for_trial)
         except CheckError:
             if not users:
                 app.stop()  # Modal would go on starting it.
@@ -114,18 +128,21 @@ def settle(record: DeploymentRecord) -> None:
     locations = [Location(**revision.placement) for revision in record.revisions]
     storage = Storage(names)
     archives = [path for each in locations for path in each.archives.split()]
-    apps, secrets, noted, _ = together(
-        own.apps, own.secrets, partial(storage.read, WARM_DOCUMENT), partial(storage.keep_archives, archives)
+    unused, secrets, noted, _ = together(
+        partial(own.apps, without={names.base, *(each.app for each in locations)}),
+        own.secrets,
+        partial(storage.read, WARM_DOCUMENT),
+        partial(storage.keep_archives, archives),
     )
-    _keep_warm(record, {app.id for app in apps.values()}, noted)
-    for name in apps.keys() - {names.base, *(each.app for each in locations)}:
-        apps[name].handle.stop()
+    _keep_warm(record, noted)
+    for app in unused.values():
+        app.handle.stop()
     for secret in secrets:
         if all(secret.name != each.secret for each in locations):
             secret.remove()
 
 
-def _keep_warm(record: DeploymentRecord, live_apps: set[str], noted: bytes | None) -> None:
+def _keep_warm(record: DeploymentRecord, noted: bytes | None) -> None:
     """Only the current revision has warm containers, and its gateway then has one too.
 
     They cost money for as long as they run, and Modal cannot list a function's variants, so the one that
@@ -137,7 +154,7 @@ def _keep_warm(record: DeploymentRecord, live_apps: set[str], noted: bytes | Non
     count = min(int(Location(**current.placement).warm), current.workers) if current else 0
     wanted = SizedWorker.of(current) if current and count else None
     before = SizedWorker(**readable(json.loads(noted))) if noted else None
-    if before and before != wanted and before.app_id in live_apps:
+    if before and before != wanted and (app := OwnObjects(names).app(before.app)) and app.id == before.app_id:
         before.rollouts().autoscaler.update(min_containers=0)
     if wanted:
         if wanted != before:

@@ -10,14 +10,14 @@ from modal.exception import NotFoundError
 from synth_deploy.contract.limits import START_SECONDS
 from synth_deploy.packaging import runtime_files
 from synth_deploy_modal.deploying.images import gateway_image
-from synth_deploy_modal.deploying.ownership import OWNER_TAG
+from synth_deploy_modal.deploying.ownership import OwnObjects
 from synth_deploy_modal.runtime.layout import Names, own_secrets
 
 
 def read_secret(names: Names, name: str) -> dict[str, str]:
     with suppress(NotFoundError), tempfile.TemporaryDirectory() as scratch:
         secret = modal.Secret.from_name(name).hydrate()
-        app = modal.App(names.part("secrets"), tags={OWNER_TAG: names.deployment}, include_source=False)
+        app = OwnObjects(names).new_app(names.part("secrets"))
         image = gateway_image(runtime_files("synth_deploy_modal"), Path(scratch))
         reader = app.function(image=image, secrets=[secret], timeout=START_SECONDS)(own_secrets)
         app.deploy()

@@ -13,6 +13,7 @@ import httpx
 import modal
 
 from synth_deploy.common.errors import CheckError
+from synth_deploy.contract.urls import http_client
 from synth_deploy_modal.deploying.apps import WorkerApp
 from synth_deploy_modal.deploying.logs import fetch_lines
 from synth_deploy_modal.runtime.layout import DEPLOY_ID_HEADER
@@ -26,18 +27,18 @@ _CRASH_SIGNS = ("Runner failed", "Runner segmentation fault", "Runner killed", "
 _APT_PACKAGES = {"node": "nodejs", "java": "default-jre-headless", "go": "golang", "Rscript": "r-base-core"}
 
 
-def wake_gateway(url: str) -> None:
+def gateway_answers(url: str, deploy_id: str) -> bool:
     """Its first request starts its container."""
-    with suppress(httpx.TransportError):
-        httpx.get(f"{url}/health", timeout=LOOK_SECONDS)
+    with suppress(httpx.TransportError), http_client(url, timeout=LOOK_SECONDS) as client:
+        health = client.get("/health")
+        return health.is_success and health.headers.get(DEPLOY_ID_HEADER) == deploy_id
+    return False
 
 
 def await_gateway(app: modal.App, url: str, deploy_id: str, since: float) -> None:
     def answer() -> bool:
-        with suppress(httpx.TransportError):
-            health = httpx.get(f"{url}/health", timeout=LOOK_SECONDS)
-            if health.is_success and health.headers.get(DEPLOY_ID_HEADER) == deploy_id:
-                return True
+        if gateway_answers(url, deploy_id):
+            return True
         time.sleep(1)
         raise TimeoutError
 

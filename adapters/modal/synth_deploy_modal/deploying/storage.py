@@ -1,20 +1,22 @@
 """A deployment's Volume: its documents, and its revisions' files."""
 
 import io
-import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import modal
 from modal.exception import InvalidError, NotFoundError, ResourceExhaustedError
 
+from synth_deploy.common.overlap import together
 from synth_deploy.common.retries import Tries
 from synth_deploy.packaging import SourceFile, files_digest, write_zip
+from synth_deploy.platform.base import Documents
 from synth_deploy.runtime.deployment import RECORD_DOCUMENT
 from synth_deploy_modal.deploying.errors import translated
-from synth_deploy_modal.runtime.layout import Names, document_path, stamp_key
+from synth_deploy_modal.runtime.documents import STAMP_KEY, stamp_of
+from synth_deploy_modal.runtime.layout import Names, document_path
 
 ARCHIVES = "files"
 # What people edit between deploys. The rest has an archive of its own, which an edit leaves in place.
@@ -22,7 +24,7 @@ _SOURCE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".toml", ".yaml"
 _LISTING_SECONDS = 30
 
 
-class Storage:
+class Storage(Documents):
     def __init__(self, names: Names) -> None:
         self._volume = modal.Volume.from_name(names.base)
         self._stamps = modal.Dict.from_name(names.base)
@@ -34,26 +36,45 @@ class Storage:
         except (FileNotFoundError, NotFoundError):
             return None
 
-    @translated()
     def write(self, name: str, content: bytes) -> None:
-        with self._volume.batch_upload(force=True) as batch:
-            batch.put_file(io.BytesIO(content), document_path(name))
-        self._stamp(name)
+        self.write_all({name: content})
+
+    @translated()
+    def write_all(self, documents: Mapping[str, bytes]) -> None:
+        def upload() -> None:
+            with self._volume.batch_upload(force=True) as batch:
+                for name, content in documents.items():
+                    batch.put_file(io.BytesIO(content), document_path(name))
+
+        if RECORD_DOCUMENT in documents:
+            together(upload, self._find_stamps)
+            self._stamp(documents[RECORD_DOCUMENT])
+        else:
+            upload()
 
     @translated()
     def delete(self, name: str) -> None:
         self._remove(document_path(name))
-        self._stamp(name)
+        if name == RECORD_DOCUMENT:
+            self._stamp(b"")
 
-    def upload(self, files: Sequence[SourceFile]) -> list[str]:
-        """Put exactly these files on the Volume, in archives that are named by their content."""
+    def upload(self, files: Sequence[SourceFile], recorded: Collection[str]) -> list[str]:
+        """Put exactly these files on the Volume, in archives that are named by their content.
+
+        Only those that the deployment has `recorded` can be there already, so only they wait for a listing.
+        """
         groups = [[file for file in files if _is_source(file) == wanted] for wanted in (True, False)]
         archives = {f"{ARCHIVES}/{files_digest(group)}.zip": group for group in groups if group}
-        if missing := archives.keys() - self._archives():
-            with tempfile.TemporaryDirectory() as scratch, self._volume.batch_upload(force=True) as batch:
-                for path in missing:
-                    write_zip(archives[path], local := Path(scratch, PurePosixPath(path).name))
-                    batch.put_file(local, path)
+
+        def put(paths: set[str]) -> None:
+            if paths:
+                with tempfile.TemporaryDirectory() as scratch, self._volume.batch_upload(force=True) as batch:
+                    for path in paths:
+                        write_zip(archives[path], local := Path(scratch, PurePosixPath(path).name))
+                        batch.put_file(local, path)
+
+        old = archives.keys() & recorded
+        together(lambda: put(archives.keys() - old), lambda: put(old and old - self._archives()))
         return list(archives)
 
     def keep_archives(self, wanted: Iterable[str]) -> None:
@@ -78,10 +99,13 @@ class Storage:
         with suppress(FileNotFoundError, NotFoundError, InvalidError):
             self._volume.remove_file(path)
 
-    def _stamp(self, name: str) -> None:
-        if name == RECORD_DOCUMENT:
-            with suppress(NotFoundError):
-                self._stamps.put(stamp_key(name), os.urandom(16))
+    def _find_stamps(self) -> None:
+        with suppress(NotFoundError):
+            self._stamps.hydrate()
+
+    def _stamp(self, record: bytes) -> None:
+        with suppress(NotFoundError):
+            self._stamps.put(STAMP_KEY, stamp_of(record))
 
 
 def _is_source(file: SourceFile) -> bool:

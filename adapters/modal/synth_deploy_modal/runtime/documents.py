@@ -1,10 +1,11 @@
 """Reads the deployment's documents from its Volume, as seldom as it safely can.
 
-After each write the deployer puts a new random stamp in the Dict, which is quick to read. The Dict holds
-no copy of a document, so whatever becomes of it, it cannot bring back an old one.
+After each write of the record, the deployer puts a stamp in the Dict, which is quick to read: the time, and
+a copy. That counts only while it is new, so whatever becomes of the Dict, it cannot bring back an old record.
 """
 
 import asyncio
+import struct
 import time
 from dataclasses import dataclass
 
@@ -12,13 +13,19 @@ import modal
 
 from synth_deploy.runtime.backend import Store
 from synth_deploy.runtime.deployment import RECORD_DOCUMENT
-from synth_deploy_modal.runtime.layout import Names, document_path, stamp_key
+from synth_deploy_modal.runtime.layout import Names, document_path
 
 # Bounds the age of a record whose writer was killed before it could change the stamp.
 TRUST_SECONDS = 15
 READ_SECONDS = 30
 # Every request waits for this one.
 RECHECK_SECONDS = 3
+STAMP_KEY = f"stamp/{RECORD_DOCUMENT}"
+_TIME = struct.Struct("!d")
+
+
+def stamp_of(record: bytes) -> bytes:
+    return _TIME.pack(time.time()) + record
 
 
 @dataclass(frozen=True)
@@ -37,9 +44,13 @@ class DocumentReader:
     async def read(self, name: str) -> bytes | None:
         if name != RECORD_DOCUMENT:
             return await self._download(name)
-        now, stamp = time.monotonic(), await self._store.get(stamp_key(name))
+        now, stamp = time.monotonic(), await self._store.get(STAMP_KEY)
+        content: bytes | None
         if not (copy := self._record) or copy.stamp != stamp:
-            content = await self._download(name)
+            if stamp and (age := abs(time.time() - _TIME.unpack_from(stamp)[0])) < TRUST_SECONDS:
+                content, now = stamp[_TIME.size :] or None, now - age
+            else:
+                content = await self._download(name)
         elif now - copy.read_at < TRUST_SECONDS:
             return copy.content
         else:

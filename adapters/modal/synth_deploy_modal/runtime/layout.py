@@ -66,10 +66,6 @@ def document_path(name: str) -> str:
     return f"documents/{name}"
 
 
-def stamp_key(document: str) -> str:
-    return f"stamp/{document}"
-
-
 def pack_secrets(secrets: Mapping[str, str]) -> dict[str, str]:
     """Under names of our own, so that a task's MODAL_TOKEN_ID or PYTHONPATH cannot steer the worker."""
     text = json.dumps(dict(secrets))

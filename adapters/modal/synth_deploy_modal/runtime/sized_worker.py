@@ -30,9 +30,13 @@ class SizedWorker:
     @classmethod
     def of(cls, revision: Revision) -> Self:
         location = Location(**revision.placement)
+        return cls.at(location.app, location.app_id, revision)
+
+    @classmethod
+    def at(cls, app: str, app_id: str, revision: Revision) -> Self:
         seconds = math.ceil(revision.attempts * (revision.timeout + ATTEMPT_OVERHEAD_SECONDS))
         timeout = min(seconds, LONGEST_INPUT_SECONDS)
-        return cls(location.app, location.app_id, revision.slots, revision.workers, timeout)
+        return cls(app, app_id, revision.slots, revision.workers, timeout)
 
     def rollouts(self) -> Function:
         """Modal itself keeps to slots x workers. As a variant, a new size needs no deploy."""

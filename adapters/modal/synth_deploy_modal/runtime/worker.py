@@ -9,6 +9,7 @@ import shutil
 import sysconfig
 import threading
 from collections.abc import Coroutine
+from importlib import import_module
 from typing import Any, TypeVar
 
 from synth_deploy.runtime.messages import Request, Ticket
@@ -50,7 +51,9 @@ class _WorkerLoop:
 
     def __init__(self, names: Names) -> None:
         store = DictStore(names)
-        self._tasks = Tasks(DocumentReader(names, store))
+        documents = DocumentReader(names, store)
+        self._handles = (store.records, documents.volume)
+        self._tasks = Tasks(documents)
         self.worker = Worker(store, self._tasks.open)
         self._in_hand: set[str] = set()
         self._loop = asyncio.new_event_loop()
@@ -58,8 +61,9 @@ class _WorkerLoop:
     def start(self) -> None:
         hide_environment()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        if app := os.environ.get(WARM_VARIABLE):
-            self._warming = asyncio.run_coroutine_threadsafe(self._warm(app), self._loop)
+        self._warming = asyncio.run_coroutine_threadsafe(
+            self._warm(os.environ.get(WARM_VARIABLE)), self._loop
+        )
 
     async def do(self, work: Coroutine[Any, Any, T]) -> T:
         over = threading.Event()
@@ -83,7 +87,8 @@ class _WorkerLoop:
         One such input is enough. A repeat that waited on another worker would only keep a slot idle.
         """
         if not ticket.rollout_id:
-            await self.worker.warm(ticket.revision)
+            if ticket.revision:  # Otherwise it was only to start this container.
+                await self.worker.warm(ticket.revision)
             return
         if ticket.rollout_id in self._in_hand:
             return
@@ -96,7 +101,12 @@ class _WorkerLoop:
         finally:
             self._in_hand.remove(ticket.rollout_id)
 
-    async def _warm(self, app: str) -> None:
+    async def _warm(self, app: str | None) -> None:
+        # The SDK would leave all this until the first download.
+        lookups = (each.hydrate.aio() for each in self._handles)
+        await asyncio.gather(*lookups, asyncio.to_thread(import_module, "aiohttp"), return_exceptions=True)
+        if not app:
+            return
         record = await self._tasks.record()
         if (current := record.revision(record.current)) and Location(**current.placement).app == app:
             await self.worker.warm(current.id)

@@ -4,6 +4,7 @@ Every decision is a write-once key (the job, each attempt, the end), because put
 strongest operation that all platforms have.
 """
 
+import asyncio
 import hashlib
 import itertools
 import math
@@ -130,27 +131,26 @@ class Lifecycle:
         """The right to run the next attempt. None if there is nothing left to do."""
         if (job := await self.records.get(Job, rollout_id)) is None:
             return None
-        latest = await self._latest(job)
-        if latest and await self.end(rollout_id):
-            return None
-        if latest and (wait := latest.until - self._now()) > 0:
-            return Later(wait, held=latest.state == "running")
-        if hopeless := self._hopeless(job, latest):
-            await self.finish(job, hopeless, latest)
-            return None
-        ours = Attempt(
-            rollout_id=rollout_id,
-            number=_number(latest) + 1,
-            holder=nonce(),
-            until=self._now() + self._timing.lease,
-            failures=_failures(latest),
-            killed=latest is not None and (latest.killed or latest.state == "running"),
-            model_usage=latest.model_usage if latest else [],
-        )
-        if (await self.records.create(_attempt_name(job, ours.number), ours)).holder != ours.holder:
-            return Later(self._timing.lease, held=True)
+        claim = None
+        if not self._overdue(job):  # As a rule nobody has tried it yet, so we ask without looking first.
+            asked_at = self._now()
+            claim, end = await asyncio.gather(self._offer(job, None), self.end(rollout_id))
+            if end:
+                return None
+            # Only an attempt gives a result, and no second one starts within the first one's lease.
+            if claim and self._now() - asked_at < self._timing.lease / 10:
+                return claim
+        if claim is None:
+            latest = await self._latest(job)
+            if latest and (wait := latest.until - self._now()) > 0:
+                return Later(wait, held=latest.state == "running")
+            if hopeless := self._hopeless(job, latest):
+                await self.finish(job, hopeless, latest)
+                return None
+            if (claim := await self._offer(job, latest)) is None:
+                return Later(self._timing.lease, held=True)
         # Looked up after the claim, so that no end written before it can be missed.
-        return None if await self.end(rollout_id) else Claim(job, ours)
+        return None if await self.end(rollout_id) else claim
 
     async def heartbeat(self, claim: Claim) -> None:
         await self._rewrite(claim, replace(claim.attempt, until=self._now() + self._timing.lease))
@@ -177,6 +177,20 @@ class Lifecycle:
     async def finish(self, job: Job, outcome: Outcome, last: Attempt | None, seconds: float = 0) -> End:
         """Offer an end. The first one stands, and is returned."""
         return await self.records.create(job.rollout_id, outcome.end(job, last, seconds, self._now()))
+
+    async def _offer(self, job: Job, latest: Attempt | None) -> Claim | None:
+        """Ask for the attempt after `latest`. None if another worker has won it."""
+        ours = Attempt(
+            rollout_id=job.rollout_id,
+            number=_number(latest) + 1,
+            holder=nonce(),
+            until=self._now() + self._timing.lease,
+            failures=_failures(latest),
+            killed=latest is not None and (latest.killed or latest.state == "running"),
+            model_usage=latest.model_usage if latest else [],
+        )
+        standing = await self.records.create(_attempt_name(job, ours.number), ours)
+        return Claim(job, ours) if standing.holder == ours.holder else None
 
     async def _rewrite(self, claim: Claim, attempt: Attempt) -> None:
         await self.records.put(_attempt_name(claim.job, attempt.number), attempt)

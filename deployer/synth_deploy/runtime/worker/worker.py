@@ -106,7 +106,7 @@ class Worker:
         await asyncio.gather(*map(self._close, list(self._tasks)))
 
     async def _claim(self, ticket: Ticket) -> Claim | Later | None:
-        """A claim takes four round trips, in which a cold worker can begin to import the task."""
+        """A claim takes two round trips, in which a cold worker can begin to import the task."""
         if self._tasks or self._warming:
             return await self._lifecycle.claim(ticket.rollout_id)
         self._warming = asyncio.create_task(self.warm(ticket.revision))
