@@ -52,8 +52,10 @@ def test_a_deployment_from_python_and_by_its_url(machine, evaluate):
 
 
 def test_a_task_is_served_meanwhile_and_resumes_unless_it_has_changed(machine, evaluate, tmp_path):
+    task, log, edited = tmp_path / "task/task.py", tmp_path / "log", tmp_path / "edited"
     source = STARTER.read_text().replace("@container.rollout\n", "") + LOGGED
-    task, log = write_files(tmp_path / "task", {"task.py": source}) / "task.py", tmp_path / "log"
+    source += f"\nimport os\nif os.path.exists({str(edited)!r}): os.replace({str(edited)!r}, {str(task)!r})"
+    write_files(task.parent, {task.name: source})
     # A bare path would ship the log with the task, and so change the task.
     arguments = (str(task), "--env", f"LOG=to:{log}", "--concurrency", "2", "--no-check")
 
@@ -79,8 +81,9 @@ def test_a_task_is_served_meanwhile_and_resumes_unless_it_has_changed(machine, e
     )
     assert len(set(ran := log.read_text().splitlines())) == len(ran) == 12
 
+    # This edit comes once the task is packaged, and before its first rollout.
+    edited.write_text(source + "\nTEAMS['refund'] = 'finance'\n")
     before = interrupt()
-    task.write_text(source + "\nTEAMS['refund'] = 'finance'\n")
     assert evaluate(*arguments)[0]["reward"] == 0
     assert len(log.read_text().splitlines()) == before + 12
     assert json.loads(machine.run("ls", "--on", "local", "--json").stdout) == []

@@ -14,9 +14,8 @@ from synth_deploy.common.errors import UsageError
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.deploying.accounts import find_deployment
 from synth_deploy.deploying.deployment import BaseDeployment
-from synth_deploy.deploying.releases import build_release
 from synth_deploy.packaging.files.source_files import files_digest
-from synth_deploy.platform.base import Release, platform_class
+from synth_deploy.platform.base import Release
 from synth_deploy.project.platform_settings import account_fields
 from synth_deploy.project.settings import NAME_PATTERN
 from synth_deploy.sessions.engine.journal import key_of
@@ -98,26 +97,14 @@ def open_target(
             find_deployment(which, on, {name: overrides[name] for name in account & {*overrides}})
         )
     else:
-        source, on, overrides = Source(which), on or _DEFAULT_PLATFORM, dict(overrides)
-        if models:  # The trial rollout must not call a model that nobody asked for.
-            overrides["model"] = models[0]
-        with _served(source, on, overrides, reporter, report) as target:
-            yield target
-
-
-@contextmanager
-def _served(
-    source: Source, on: str, overrides: Mapping[str, Any], reporter: Reporter, report: Path | None
-) -> Iterator[EvaluatedTask]:
-    temporary = Temporary(source, on, overrides, reporter)
-    try:
-        project = source.open(on, overrides)
-        release = build_release(platform_class(on)(project.settings), project, Reporter(), salt="")
-        yield replace(
-            EvaluatedTask.of(temporary.deployment), name=project.name, version=_version(release, report)
-        )
-    finally:
-        temporary.remove()
+        # The trial rollout must not call a model that nobody asked for.
+        model = {"model": models[0]} if models else {}
+        temporary = Temporary(Source(which), on or _DEFAULT_PLATFORM, {**overrides, **model}, reporter)
+        try:
+            version = _version(temporary.release, report)
+            yield replace(EvaluatedTask.of(temporary.deployment), name=temporary.task_name, version=version)
+        finally:
+            temporary.remove()
 
 
 def _version(release: Release, report: Path | None) -> str:

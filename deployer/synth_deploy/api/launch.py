@@ -92,7 +92,7 @@ def deploy_lasting(
             check_readable(project.settings.start_from)
     ask = None if replace_live else partial(_spare_live_session, reporter)
     try:
-        deployment = deploy_project(
+        deployment, _ = deploy_project(
             project, order.on, reporter, attached=attached, redeploy=redeploy, before_replacing=ask
         )
     except CheckError as error:

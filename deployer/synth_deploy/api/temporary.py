@@ -22,12 +22,13 @@ class Temporary:
 
     def __init__(self, source: Source, on: str, overrides: Mapping[str, Any], reporter: Reporter) -> None:
         overrides = settings_of(on).for_temporary(overrides)
-        name = f"{source.open(on, overrides).name[:23].rstrip('-')}-{secrets.token_hex(4)}"
+        self.task_name = source.open(on, overrides).name
+        name = f"{self.task_name[:23].rstrip('-')}-{secrets.token_hex(4)}"
         project = source.open(on, {**overrides, "name": name})
 
         self._reporter, self._pid = reporter, os.getpid()
-        holder = this_process()
-        self.deployment = Deployment.of(deploy_project(project, on, reporter, attached=True, holder=holder))
+        deployment, self.release = deploy_project(project, on, reporter, attached=True, holder=this_process())
+        self.deployment = Deployment.of(deployment)
         self._ending, self._removed = threading.Event(), False
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()

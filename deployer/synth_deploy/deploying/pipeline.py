@@ -41,7 +41,7 @@ def deploy_project(
     holder: dict[str, Any] | None = None,
     redeploy: Redeploy | None = None,
     before_replacing: Callable[[BaseDeployment], None] | None = None,
-) -> BaseDeployment:
+) -> tuple[BaseDeployment, Release]:
     """Whatever goes wrong, the revision that was serving still serves, and a first deploy leaves nothing."""
     platform = platform_class(on)(project.settings)
     platform.connect()
@@ -63,7 +63,7 @@ def deploy_project(
         with reporter.step("Switching traffic"):
             deployment = deploy.switch(url, revision, documents, holder)
     registry.await_gateways()
-    return deployment
+    return deployment, release
 
 
 class _Deploy:
