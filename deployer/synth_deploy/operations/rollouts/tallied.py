@@ -28,7 +28,7 @@ def tallied_totals(deployment: BaseDeployment) -> Totals | None:
         tally = await Tally.load(store)
         if (beyond := await tally.advance(store)) is None:
             return None
-        await tally.take(store, beyond, also_open=False)
+        await tally.take(store, beyond)
         totals = Totals()
         for day in tally.days.values():
             totals.add(day)

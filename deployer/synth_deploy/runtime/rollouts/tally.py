@@ -84,28 +84,31 @@ class Tally:
         """Count what has ended, and store that. Returns what lies beyond, unless that is very much."""
         before = self._encode()
         later = await store.submitted(self.position, _BATCH * _MOST_BATCHES)
-        await self.take(store, [])
+        self.open = await self._count(store, self.open)
         beyond = later or []
         # Behind a long queue there is nothing to count yet.
         while len(self.open) < _BATCH and (batch := _settled_batch(beyond)):
-            await self.take(store, batch, also_open=False)
+            await self.take(store, batch)
             beyond = beyond[len(batch) :]
         if (after := self._encode()) != before:
             with suppress(Exception):  # Somebody who may only read has still learned it.
                 await store.put(_KEY, after)
         return None if later is None or len(later) >= _BATCH * _MOST_BATCHES else beyond
 
-    async def take(self, store: Store, new: list[Submitted], also_open: bool = True) -> None:
-        asked, self.open = (self.open + new, []) if also_open else (new, self.open)
-        ends = await store.get_many([End.PREFIX + each.rollout_id for each in asked])
-        for each, content in zip(asked, ends, strict=True):
-            if content is None:
-                self.open.append(each)
-            elif each.is_of(end := End.decode(content)):
-                one = Totals.of(end.status, end.seconds, end.ended_at - end.created_at, end.model_usage)
-                self.days.setdefault(str(int(end.ended_at // _DAY_SECONDS)), Totals()).add(one)
+    async def take(self, store: Store, new: list[Submitted]) -> None:
+        """Move on past these, which are the next in the order of submits."""
+        self.open += await self._count(store, new)
         self.newest = [*self.newest, *(each.rollout_id for each in new)][-NEWEST:]
         self.position = new[-1].position if new else self.position
+
+    async def _count(self, store: Store, rollouts: list[Submitted]) -> list[Submitted]:
+        """Add those that have ended to the totals, and return the others."""
+        ends = await store.get_many([End.PREFIX + each.rollout_id for each in rollouts])
+        for each, content in zip(rollouts, ends, strict=True):
+            if content is not None and each.is_of(end := End.decode(content)):
+                one = Totals.of(end.status, end.seconds, end.ended_at - end.created_at, end.model_usage)
+                self.days.setdefault(str(int(end.ended_at // _DAY_SECONDS)), Totals()).add(one)
+        return [each for each, content in zip(rollouts, ends, strict=True) if content is None]
 
     def _encode(self) -> bytes:
         days = {day: vars(totals) for day, totals in self.days.items()}
