@@ -267,29 +267,31 @@ def test_repeating_a_preparation_repeats_no_event(site, tmp_path):
         from pathlib import Path
         from fastapi import FastAPI, Response
         app = FastAPI()
-        def note(kind):
-            with open("journal", "a") as journal:
+        def note(body, kind):
+            with open(body["rollout_id"], "a") as journal:
                 print(kind, file=journal)
         @app.post("/rollouts/prepare")
-        def prepare():
-            note("stream.subscribed")
-            return {}
+        def prepare(body: dict):
+            note(body, "ready")
+            return body
         @app.post("/rollout")
-        def rollout():
-            note("scored")
+        def rollout(body: dict):
+            note(body, "scored")
             return {"reward": 1}
         @app.get("/rollouts/{rollout_id}/events")
-        def page(after: int = 0):
-            kinds = [] if after else Path("journal").read_text().split()
+        def page(rollout_id: str, after: int = 0):
+            kinds = [] if after else Path(rollout_id).read_text().split()
             return {"events": [{"kind": kind, "sequence": {"scored": 1}.get(kind)} for kind in kinds]}
         @app.get("/rollouts/{rollout_id}/stream")
-        def stream():
-            sent = "".join(f"event: {each['kind']}\\n\\n" for each in page()["events"])
+        def stream(rollout_id: str):
+            sent = "".join(f"event: {each['kind']}\\n\\n" for each in page(rollout_id)["events"])
             return Response(sent, media_type="text/event-stream")
     """
     deployed = site.deploy(write_files(tmp_path, {"task.py": task}) / "task.py", "--no-check")
-    deployed.http.post("/rollouts/prepare", json={"rollout_id": "one"}).raise_for_status()
-    deployed.rollout(rollout_id="one")
-    page = deployed.http.get("/rollouts/one/events").json()
-    assert [event["kind"] for event in page["events"]] == ["stream.subscribed", "scored"]
-    assert deployed.http.get("/rollouts/one/stream").text == "event: stream.subscribed\n\nevent: scored\n\n"
+    for body in ({"rollout_id": "one"}, {}):
+        rollout_id = deployed.http.post("/rollouts/prepare", json=body).json()["rollout_id"]
+        assert rollout_id == body.get("rollout_id", rollout_id)
+        deployed.rollout(rollout_id=rollout_id)
+        page = deployed.http.get(f"/rollouts/{rollout_id}/events").json()
+        assert [event["kind"] for event in page["events"]] == ["ready", "scored"]
+        assert deployed.http.get(f"/rollouts/{rollout_id}/stream").text == "event: ready\n\nevent: scored\n\n"

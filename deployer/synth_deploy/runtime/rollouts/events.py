@@ -46,17 +46,6 @@ def sequence(event: Any) -> int | None:
     return number if isinstance(number, int) else None
 
 
-def subscribed_once(events: list[Any]) -> list[Any]:
-    """A task that keeps its events on disk says this again when we repeat `prepare` in another slot."""
-    places = [
-        place
-        for place, event in enumerate(events)
-        if (isinstance(event, dict) and event.get("kind") == "stream.subscribed")
-        or (isinstance(event, bytes) and re.search(rb"^event: ?stream\.subscribed\s", event, re.MULTILINE))
-    ]
-    return [event for place, event in enumerate(events) if place not in places[1:]]
-
-
 def last_sequence(events: list[Any]) -> int:
     return max(filter(None, map(sequence, events)), default=0)
 

@@ -3,12 +3,14 @@
 import functools
 import json
 import re
+import secrets
+from dataclasses import replace
 
 from synth_deploy.contract.json_values import Json, json_object, section
 from synth_deploy.contract.masking import Mask
 from synth_deploy.contract.results import reward_of
 from synth_deploy.contract.rollout_routes import PREPARE, SCORE, checked_id
-from synth_deploy.runtime.messages import Request, Response
+from synth_deploy.runtime.messages import Request, Response, to_json
 from synth_deploy.runtime.rollouts.answers import AnswerStore, object_in
 from synth_deploy.runtime.rollouts.records import Job
 from synth_deploy.runtime.worker.dialects import Dialect, Send
@@ -41,21 +43,28 @@ class Keeper:
         return result | {"stream": _linking_to(rollout_id, section(result, "stream"), task_id)}
 
     async def prepare(self, slot: Slot, dialect: Dialect, send: Send, request: Request) -> Response:
-        """The rollout will run in another process, so the request is kept for that one."""
+        """The rollout will run in another process, so the request is kept for that one.
+
+        That process may share this one's disk. So here the task gets a spare id, and prepares the rollout's
+        own id only once.
+        """
         asked = json_object(request.body)
-        if named := asked.get("rollout_id"):
-            await self._prepare_again(send, checked_id(named), named)
-        if (response := await send(request)).status == 200:
-            reply = json_object(response.body)
-            rollout_id = checked_id(named or reply.get("rollout_id"))
+        rollout_id = checked_id(asked.get("rollout_id") or f"rollout_{secrets.token_hex(12)}")
+        spare_id = f"{rollout_id}-prepared"
+        await self._prepare_again(send, rollout_id, spare_id)
+        response = await send(replace(request, body=to_json(asked | {"rollout_id": spare_id})))
+        response = replace(response, body=response.body.replace(spare_id.encode(), rollout_id.encode()))
+        if response.status == 200:
+            if (chosen := object_in(response).get("rollout_id")) not in (None, rollout_id):
+                rollout_id = spare_id = checked_id(chosen)  # The task takes no id from its clients.
             if await self._answers.so_far(rollout_id) is None:
-                reader = Reader(slot, dialect.rollout_routes, self._mask, rollout_id, rollout_id)
+                reader = Reader(slot, dialect.rollout_routes, self._mask, rollout_id, spare_id)
                 await self._answers.keep(rollout_id, await reader.prepared())
             await self._answers.keep_preparation(rollout_id, asked)
         return response
 
     async def _prepare_again(self, send: Send, rollout_id: str, own_id: str) -> None:
-        if asked := await self._answers.preparation(rollout_id):
+        if (asked := await self._answers.preparation(rollout_id)) is not None:
             await send(Request.post("/rollouts/prepare", asked | {"rollout_id": own_id}))
 
 

@@ -132,7 +132,7 @@ class Reader:
         """Most streams start over for each listener, but some give each event only once."""
         earlier = self._answers.get(name)
         known = earlier.body if earlier and is_event_stream(earlier.headers) else b""
-        now = b"".join(events.subscribed_once(events.sent_events(answer.body)))
+        now = b"".join(events.sent_events(answer.body))
         starts_over = events.sent_events(now)[:1] == events.sent_events(known)[:1]
         return replace(answer, body=max(now, known, key=len) if starts_over else known + now)
 
@@ -148,7 +148,6 @@ class Reader:
                 break
             whole = page | {"events": whole["events"] + later}
         self._keep(self._name(target) + events.TAIL, tail)
-        whole["events"] = events.subscribed_once(whole["events"])
         return replace(Response.of(whole), headers=first.headers)
 
     async def _learn_counting(self, target: str) -> None:
