@@ -6,8 +6,9 @@ from synth_deploy.common.errors import SessionError, SynthDeployError
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.sessions.engine.entry import describe_plan
 from synth_deploy.sessions.hosted.service import configured_url, destination
-from synth_deploy.sessions.places import DeploymentService, service_of
+from synth_deploy.sessions.places import service_of
 from synth_deploy.sessions.record import SessionRecord
+from synth_deploy.sessions.running.base import RunnerChoice
 from synth_deploy.sessions.session import Session
 
 
@@ -37,11 +38,12 @@ def offer(session: SessionRecord, reporter: Reporter, *, start: bool) -> bool:
         reporter.note("The hosted service chooses the proposer and the held-out split itself.")
     if not (api_url or request.runner) and configured_url():
         reporter.note("The hosted service cannot reach a loopback URL, so our own optimizer is used.")
-    if not api_url and isinstance(service, DeploymentService):
-        reporter.note(_where(service, session, start=start))
+    choice = None if api_url else service.runners.choose(session)
+    if choice and choice.why and session.link:
+        reporter.note(_where(choice, session.link.platform, start=start))
     if start:
         return True
-    lacking = None if api_url else service.runners.obstacle(session)
+    lacking = choice.obstacle if choice else None
     if not lacking and session.plan and reporter.confirm("Start it now?"):
         return True
     if lacking:
@@ -50,11 +52,10 @@ def offer(session: SessionRecord, reporter: Reporter, *, start: bool) -> bool:
     return False
 
 
-def _where(service: DeploymentService, session: SessionRecord, *, start: bool) -> str:
-    choice, there = service.runners.choose(session), service.storage.link
+def _where(choice: RunnerChoice, platform: str, *, start: bool) -> str:
     if not choice.on_platform:
         return f"It runs on this machine, {choice.why}."
-    where = f"It runs in the deployment on {there.platform}, {choice.why}."
+    where = f"It runs in the deployment on {platform}, {choice.why}."
     if start:
         return where
     return f"{where} Once it has started, it needs no command to stay open."

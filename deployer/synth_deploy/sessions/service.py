@@ -16,7 +16,7 @@ from synth_deploy.sessions.engine.entry import account
 from synth_deploy.sessions.planning import as_session_errors
 from synth_deploy.sessions.record import Link, SessionRecord, new_id
 from synth_deploy.sessions.request import SessionRequest
-from synth_deploy.sessions.running.base import Runners
+from synth_deploy.sessions.running.base import RunnerChoice, Runners
 from synth_deploy.sessions.shapes import FINISHED, LIVE, Event, Results, State, Status
 from synth_deploy.sessions.storage.base import SessionStorage
 from synth_deploy.sessions.storage.layout import ON_PLATFORM
@@ -58,12 +58,12 @@ class Service:
     def start(self, session_id: str) -> Status:
         """Start or resume. Without a model or an engine, a pending session stays so and says why."""
         if _can_start(session := self._changeable(session_id)):
-            if lacking := self.runners.obstacle(session):
-                return self._status(self._hold_back(session, lacking))
-            self.runners.install(session)
+            if (choice := self.runners.choose(session)).obstacle:
+                return self._status(self._hold_back(session, choice.obstacle))
+            self.runners.install(choice)
             with self.storage.lock(f"{session.id}.changing"):
                 if _can_start(session := self._pause_if_abandoned(session.id)):
-                    session = self._run(session)
+                    session = self._run(session, choice)
         return self._status(session)
 
     def pause(self, session_id: str) -> Status:
@@ -135,9 +135,9 @@ class Service:
                 raise SessionError(why["detail"], hint=why["hint"] or "")
             time.sleep(self.storage.look_seconds)
 
-    def _run(self, session: SessionRecord) -> SessionRecord:
+    def _run(self, session: SessionRecord, choice: RunnerChoice) -> SessionRecord:
         with self.storage.claiming(session):
-            runner, before = self.runners.claim(session), session.status
+            runner, before = self.runners.claim(session, choice), session.status
 
             def run(now: SessionRecord) -> SessionRecord:
                 now = replace(now, status="running", detail=None, hint=None)

@@ -6,4 +6,4 @@ from synth_deploy.sessions.places import service_of
 
 if __name__ == "__main__":
     service = service_of(sys.argv[1])
-    service.runners.install(service.storage.get(sys.argv[1]))
+    service.runners.install(service.runners.choose(service.storage.get(sys.argv[1])))

@@ -1,7 +1,6 @@
 """Whether a deployment's session runs on its platform or here. No key is uploaded for it."""
 
 import os
-from dataclasses import dataclass
 
 from dotenv import dotenv_values
 
@@ -13,15 +12,9 @@ from synth_deploy.sessions.engine.entry import obstacle
 from synth_deploy.sessions.engine.proposer.endpoint import find_endpoint
 from synth_deploy.sessions.in_deployment.keys import missing_key
 from synth_deploy.sessions.record import SessionRecord
+from synth_deploy.sessions.running.base import RunnerChoice
 from synth_deploy.sessions.storage.layout import ON_PLATFORM
 from synth_deploy.sessions.variables import Variables, passed_to
-
-
-@dataclass(frozen=True)
-class RunnerChoice:
-    on_platform: bool
-    why: str
-    obstacle: SessionError | None = None
 
 
 def choose_runner(session: SessionRecord, deployment: BaseDeployment) -> RunnerChoice:

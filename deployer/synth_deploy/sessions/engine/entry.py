@@ -16,6 +16,7 @@ from synth_deploy.sessions.engine.journal import Journal
 from synth_deploy.sessions.engine.planning.plan import Plan, make_plan
 from synth_deploy.sessions.engine.proposer.chat import Chat
 from synth_deploy.sessions.engine.proposer.endpoint import find_endpoint
+from synth_deploy.sessions.engine.rollouts.limits import PATIENCE_SECONDS
 from synth_deploy.sessions.engine.rollouts.pool import Calls
 from synth_deploy.sessions.request import SessionRequest
 from synth_deploy.sessions.variables import Variables, variable
@@ -23,7 +24,6 @@ from synth_deploy.sessions.variables import Variables, variable
 Connect = Callable[..., TaskClient]
 """Takes the keyword arguments of `TaskClient`."""
 
-_PATIENCE_SECONDS = 60
 _QUICK_ANSWER_SECONDS = 10
 _PACKAGES = ("gepa", "numpy", "genai_prices")
 
@@ -73,7 +73,7 @@ def optimize(
     from synth_deploy.sessions.engine.optimizer import Connections, Optimizer
 
     endpoint = find_endpoint(request, variables)
-    with connect(patience=_PATIENCE_SECONDS) as client, Calls() as calls:
+    with connect(patience=PATIENCE_SECONDS) as client, Calls() as calls:
         outside = Connections(
             client, Chat(endpoint, journal.check), Mask([endpoint.key, client.url]), calls, at_once
         )

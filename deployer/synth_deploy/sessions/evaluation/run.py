@@ -14,6 +14,7 @@ from synth_deploy.sessions.engine.costs.budget import Budget
 from synth_deploy.sessions.engine.costs.prices import PriceList
 from synth_deploy.sessions.engine.planning.row_identity import row_content
 from synth_deploy.sessions.engine.rollouts.batch import run_all
+from synth_deploy.sessions.engine.rollouts.limits import PATIENCE_SECONDS
 from synth_deploy.sessions.engine.rollouts.pool import Calls
 from synth_deploy.sessions.engine.rollouts.runner import RolloutRunner
 from synth_deploy.sessions.engine.rollouts.scores import Score
@@ -28,7 +29,6 @@ from synth_deploy.sessions.machine import local_storage
 from synth_deploy.sessions.planning import as_session_errors
 from synth_deploy.sessions.prompts.sources import PromptSource
 
-_PATIENCE_SECONDS = 60
 _TO_GO_ON = "Finished rollouts are kept. To go on, run the same evaluation again."
 
 
@@ -47,7 +47,7 @@ def run_evaluation(
     # A deployment masks its own secrets. Any other server may quote a key that it shares with this shell.
     keys = [value for name, value in os.environ.items() if name.endswith("_API_KEY")]
     mask = Mask([target.url, target.token or "", *keys])
-    with as_session_errors(), TaskClient(target.url, target.token, patience=_PATIENCE_SECONDS) as client:
+    with as_session_errors(), TaskClient(target.url, target.token, patience=PATIENCE_SECONDS) as client:
         plan = make_plan(client, prompts, options, target.defaults)
         if deployment:
             there = PlatformEvaluation(deployment, (target.version, plan.question), fresh=options.fresh)

@@ -14,10 +14,10 @@ from synth_deploy.platform.base import HostedBy
 from synth_deploy.sessions.deployments.libraries import runner_target
 from synth_deploy.sessions.deployments.link import deployment_at
 from synth_deploy.sessions.deployments.note import Note
+from synth_deploy.sessions.engine.rollouts.limits import AT_ONCE_FOR_ANY_URL
 from synth_deploy.sessions.machine import local_storage
 from synth_deploy.sessions.request import Url
 
-_AT_ONCE_FOR_ANY_URL = 8
 _DEFAULTS = {"model", "base_url", "policy_options", "prices"}
 
 
@@ -74,7 +74,7 @@ class EvaluatedTask:
         url = _checked(url)
         if not token and (deployment := deployment_at(local_storage(), url)):
             return cls.of(deployment)
-        return cls(masked(url), url, token, _AT_ONCE_FOR_ANY_URL, version=masked(url))
+        return cls(masked(url), url, token, AT_ONCE_FOR_ANY_URL, version=masked(url))
 
 
 def _checked(url: str) -> str:

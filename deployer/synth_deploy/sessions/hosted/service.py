@@ -141,9 +141,10 @@ class HostedService:
         # There, pending means queued: it will spend without being asked again.
         state: State = "running" if status["status"] == "pending" else status["status"]
         if (session := self._storage.find(status["session_id"])) and session.hosted:
-            session = self._storage.update(
-                session.id, lambda now: None if now.status in FINISHED else replace(now, status=state)
-            )
+            if session.status not in (state, *FINISHED):
+                session = self._storage.update(
+                    session.id, lambda now: None if now.status in FINISHED else replace(now, status=state)
+                )
             link.revoke_leftover(self._storage, session)
         return status
 

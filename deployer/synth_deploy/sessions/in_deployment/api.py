@@ -22,6 +22,7 @@ from synth_deploy.sessions.planning import earlier_session
 from synth_deploy.sessions.record import SessionRecord
 from synth_deploy.sessions.request import SessionRequest
 from synth_deploy.sessions.running import turn
+from synth_deploy.sessions.running.base import RunnerChoice
 from synth_deploy.sessions.service import Service
 from synth_deploy.sessions.shapes import State, Status
 from synth_deploy.sessions.storage.deployment import DeploymentStorage
@@ -80,7 +81,10 @@ class _GatewayRunners:
         earlier = earlier_session(self._storage, session)
         return plan_session(session.request, self._deployment.connector(), [], patience, earlier)
 
-    def obstacle(self, session: SessionRecord) -> SessionError | None:
+    def choose(self, session: SessionRecord) -> RunnerChoice:
+        return RunnerChoice(True, obstacle=self._obstacle(session))
+
+    def _obstacle(self, session: SessionRecord) -> SessionError | None:
         request, variables = session.request, passed_to(self._deployment.revision(), {})
         if request.runner == "here":
             return SessionError("This session runs on your machine, so only a command there can start it.")
@@ -97,10 +101,10 @@ class _GatewayRunners:
             )
         return None
 
-    def install(self, session: SessionRecord) -> None:
+    def install(self, choice: RunnerChoice) -> None:
         """Only a command can."""
 
-    def claim(self, session: SessionRecord) -> str:
+    def claim(self, session: SessionRecord, choice: RunnerChoice) -> str:
         record = self._deployment.record()
         if (note := Note.read(record)) and note.is_live_on_a_machine:
             raise note.second_session_error(record.name)

@@ -10,14 +10,12 @@ from synth_deploy.sessions.engine.entry import Connect
 from synth_deploy.sessions.engine.journal import Journal, Stop
 from synth_deploy.sessions.engine.rollouts.batch import run_all
 from synth_deploy.sessions.engine.rollouts.delivery import expect_deployment
+from synth_deploy.sessions.engine.rollouts.limits import MOST_AT_ONCE, PATIENCE_SECONDS
 from synth_deploy.sessions.engine.rollouts.pool import Calls
 from synth_deploy.sessions.engine.rollouts.runner import RolloutRunner
-from synth_deploy.sessions.running.run import MOST_AT_ONCE
 from synth_deploy.sessions.running.turn import RunnerTurn
 from synth_deploy.sessions.storage.deployment import DeploymentStorage
 from synth_deploy.sessions.storage.shared import StorageError
-
-_PATIENCE_SECONDS = 60
 
 
 def evaluate(turn: RunnerTurn, storage: DeploymentStorage, connect: Connect, at_once: int) -> None:
@@ -28,7 +26,7 @@ def evaluate(turn: RunnerTurn, storage: DeploymentStorage, connect: Connect, at_
     turn.rollouts = ended.__len__
     end: Json = {"status": "completed"}
     try:
-        with connect(patience=_PATIENCE_SECONDS) as client, Calls() as calls:
+        with connect(patience=PATIENCE_SECONDS) as client, Calls() as calls:
             budget = Budget(journal.entries, max_cost=asked["max_cost"], prices=PriceList(asked["prices"]))
             runner = RolloutRunner(client, journal, budget)
             runs = {key: partial(runner.run, key, request) for key, request in asked["requests"].items()}

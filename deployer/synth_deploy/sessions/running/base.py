@@ -1,5 +1,6 @@
 """What the service needs from around it. This machine provides it, and so does a deployment's gateway."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from synth_deploy.common.errors import SessionError
@@ -8,17 +9,26 @@ from synth_deploy.sessions.record import SessionRecord
 from synth_deploy.sessions.shapes import State
 
 
+@dataclass(frozen=True)
+class RunnerChoice:
+    on_platform: bool
+    why: str = ""
+    """Empty where there was only one place to choose."""
+    obstacle: SessionError | None = None
+    """What keeps the session from being started from here."""
+
+
 class Runners(Protocol):
     def plan(self, session: SessionRecord, patience: float) -> Json:
         """Raises `TaskError` if the task cannot be asked."""
 
-    def obstacle(self, session: SessionRecord) -> SessionError | None:
-        """What keeps the session from being started from here."""
+    def choose(self, session: SessionRecord) -> RunnerChoice:
+        """Where the session would run, if it were started now."""
 
-    def install(self, session: SessionRecord) -> None:
+    def install(self, choice: RunnerChoice) -> None:
         """Whatever is slow about a start. No lock is held."""
 
-    def claim(self, session: SessionRecord) -> str:
+    def claim(self, session: SessionRecord, choice: RunnerChoice) -> str:
         """Make this its deployment's live session, and give its `runner`."""
 
     def start(self, session: SessionRecord) -> None:

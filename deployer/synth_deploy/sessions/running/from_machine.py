@@ -10,12 +10,13 @@ from synth_deploy.deploying.deployment import BaseDeployment
 from synth_deploy.platform.base import HostedBy
 from synth_deploy.sessions import machine
 from synth_deploy.sessions.deployments import libraries, link
-from synth_deploy.sessions.deployments.runner_choice import RunnerChoice, choose_runner
+from synth_deploy.sessions.deployments.runner_choice import choose_runner
 from synth_deploy.sessions.engine.entry import obstacle, plan_session
 from synth_deploy.sessions.in_deployment.libraries import API, OPTIMIZER
 from synth_deploy.sessions.planning import earlier_session
 from synth_deploy.sessions.record import SessionRecord
 from synth_deploy.sessions.running import turn
+from synth_deploy.sessions.running.base import RunnerChoice
 from synth_deploy.sessions.shapes import State
 from synth_deploy.sessions.storage.base import SessionStorage
 from synth_deploy.sessions.storage.deployment import DeploymentStorage
@@ -32,17 +33,18 @@ class MachineRunners:
         deployment = link.open_deployment(session.link) if session.link else None
         return self._plan(session, patience, deployment)
 
-    def obstacle(self, session: SessionRecord) -> SessionError | None:
+    def choose(self, session: SessionRecord) -> RunnerChoice:
         if session.request.runner == ON_PLATFORM:
-            return SessionError(
+            refusal = SessionError(
                 "Only a session that a deployment keeps can run on its platform.", hint="Use --runner here."
             )
-        return obstacle(session.request)
+            return RunnerChoice(True, obstacle=refusal)
+        return RunnerChoice(False, obstacle=obstacle(session.request))
 
-    def install(self, session: SessionRecord) -> None:
-        """`obstacle` has found the libraries here."""
+    def install(self, choice: RunnerChoice) -> None:
+        """`choose` has found the libraries here."""
 
-    def claim(self, session: SessionRecord) -> str:
+    def claim(self, session: SessionRecord, choice: RunnerChoice) -> str:
         if session.link:
             link.claim(self._storage, session, link.open_deployment(session.link))
         return machine.local_storage().id
@@ -77,18 +79,15 @@ class DeploymentRunners(MachineRunners):
     def choose(self, session: SessionRecord) -> RunnerChoice:
         return choose_runner(session, self.deployment)
 
-    def obstacle(self, session: SessionRecord) -> SessionError | None:
-        return self.choose(session).obstacle
-
-    def install(self, session: SessionRecord) -> None:
-        if self.choose(session).on_platform:
+    def install(self, choice: RunnerChoice) -> None:
+        if choice.on_platform:
             libraries.install(self.deployment, self._kept.dicts, API, OPTIMIZER)
 
-    def claim(self, session: SessionRecord) -> str:
+    def claim(self, session: SessionRecord, choice: RunnerChoice) -> str:
         if session.runner == machine.local_storage().id and not super().is_alive(session.id):
             turn.end_lease(self._kept.dicts, session.id)
-        if not self.choose(session).on_platform:
-            return super().claim(session)
+        if not choice.on_platform:
+            return super().claim(session, choice)
         record = self.deployment.record()
         link.take_place(self._kept, session, self.deployment, record)
         self._kept.update(session.id, lambda now: replace(now, link=link.link_to(self.deployment, record)))

@@ -12,6 +12,7 @@ from synth_deploy.contract.urls import masked
 from synth_deploy.sessions.engine.entry import Connect, optimize
 from synth_deploy.sessions.engine.journal import HopelessError, Journal, PauseError, Stop
 from synth_deploy.sessions.engine.rollouts.delivery import expect_deployment
+from synth_deploy.sessions.engine.rollouts.limits import AT_ONCE_FOR_ANY_URL, MOST_AT_ONCE
 from synth_deploy.sessions.planning import earlier_session
 from synth_deploy.sessions.record import Link, SessionRecord
 from synth_deploy.sessions.running.turn import RunnerTurn
@@ -19,9 +20,6 @@ from synth_deploy.sessions.shapes import Event, State
 from synth_deploy.sessions.storage.base import NewEvent, SessionStorage
 from synth_deploy.sessions.storage.shared import StorageError
 from synth_deploy.sessions.variables import Variables
-
-_AT_ONCE_FOR_ANY_URL = 8
-MOST_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class SessionRun:
 
     def until_it_stops(self) -> None:
         session, around = self._session, self._around
-        at_once = min(session.request.concurrency or around.at_once or _AT_ONCE_FOR_ANY_URL, MOST_AT_ONCE)
+        at_once = min(session.request.concurrency or around.at_once or AT_ONCE_FOR_ANY_URL, MOST_AT_ONCE)
         try:
             self._journal.check()
             earlier = earlier_session(self._storage, session)
