@@ -8,7 +8,7 @@ from synth_deploy.contract.refusals import RefusalError
 
 # Where a dataset row keeps a `task_id` of its own while it travels under ours.
 _OWN_ID = "dataset_task_id"
-_MEMBER_FIELDS = ("task_ids", "seeds", "count", "size", "num_tasks", "num_rows", "num_examples")
+_MEMBER_FIELD = re.compile(r"(task_)?ids|seeds|count|size|total|rows|(num|n)_(tasks|rows|examples|samples)")
 
 
 def row_ids(taskset: Json, split: str) -> list[str]:
@@ -100,5 +100,6 @@ def members_of(description: Json, split: str) -> range | list[Any]:
     """A split's seeds, or the ids or seeds that it lists."""
     members = section(description, "splits").get(split)
     if isinstance(members, dict):
-        members = next((members[name] for name in _MEMBER_FIELDS if name in members), None)
+        named = [each for name, each in members.items() if each and _MEMBER_FIELD.fullmatch(name)]
+        members = max(named, key=lambda each: (isinstance(each, list), isinstance(each, int)), default=None)
     return range(members) if isinstance(members, int) else members if isinstance(members, list) else []
