@@ -4,7 +4,7 @@ import pytest
 
 from synth_deploy import SessionError
 from tests.sessions.tasks import SEED, Task, appending
-from tests.support.model import JsonHandler, follow_feedback, serving
+from tests.support.model import KEY, JsonHandler, follow_feedback, serving
 
 TAGS = "Reason inside <think></think>, then answer."
 BLOCK = 'Route the ticket. Answer like this:\n```json\n{"team": "a"}\n```\nSay no more.'
@@ -42,11 +42,14 @@ def test_a_prompt_is_taken_whole_or_not_at_all(script):
         BLOCK: said(f"Here it is:\n````\n{BLOCK}\n````"),
         BLOCK.replace("no more", "nothing else"): said(BLOCK.replace("no more", "nothing else")),
         "One\ntwo": said(parts),
+        "Be brief.": said("<Thinking>Perhaps\n```\nI could\n```\n</Thinking>\n```\nBe brief.\n```"),
     }
     unusable = [
         said("<think>I could say"),
         said("```\nRoute the"),
         *(said(f"```\nEnded by {why}\n```", why) for why in ("error", "content_filter", "length")),
+        *(said(f"```\nEnded by {why}\n```", why) for why in ("MAX_TOKENS", "model_length", "SAFETY")),
+        (400, {"error": {"code": "content_filter"}}),
         said("```\n" + "On and on. " * 800 + "\n```"),
     ]
     tried = script([*unusable, *whole.values()])
@@ -57,10 +60,22 @@ def test_a_prompt_is_taken_whole_or_not_at_all(script):
 
 
 def test_trouble_that_passes_is_waited_out_and_options_are_sent(script):
-    trouble = [(200, {"error": {"code": 502}}), (529, {"error": {"message": "Overloaded"}})]
+    trouble = [
+        (200, {"error": {"code": 502}}),
+        (529, {"error": {"message": "Overloaded"}}),
+        (200, {"choices": []}),
+    ]
     options = {"max_tokens": 9000, "reasoning_effort": "low"}
     assert script([*trouble, said("Be good.")], attempts=1, **options) == {"Be good."}
     assert all(request.items() >= options.items() for request in script.requests)
+
+
+def test_the_policy_s_endpoint_gets_the_key_that_the_policy_names(start, task, model, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-provider")
+    monkeypatch.setenv("ACME_KEY", KEY)
+    policy = {"model": "m", "base_url": model.url, "api_key_env": "ACME_KEY"}
+    assert start(task, policy=policy, gepa={"generations": 1}).wait()["best_prompt"]["reward"] > 0.25
 
 
 def test_an_empty_account_is_named_at_once(script):

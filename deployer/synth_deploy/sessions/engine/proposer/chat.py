@@ -21,6 +21,12 @@ from synth_deploy.sessions.engine.proposer.endpoint import Endpoint
 _PATIENCE_SECONDS = 180
 _NOBODY_LISTENS_SECONDS = 5
 _NO_BALANCE = re.compile(r"insufficient_quota|credit balance", re.IGNORECASE)
+# Other providers' words for the ends that OpenAI calls so
+_FINISH_REASONS = {
+    "length": "length|max_tokens|max_output_tokens|context_window",
+    "content_filter": "filter|safety|refusal|prohibited|recitation",
+    "error": "error|insufficient_system_resource",
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ class Chat:
             problem = f"{status}: {complaint(answer)}"
             if status == 402 or _NO_BALANCE.search(answer.text):
                 raise self._failure(f"has no balance or quota left ({problem})", "Add to the account.")
+            if status == 400 and "content_filter" in answer.text:  # Azure refuses this one question.
+                return Completion("", "content_filter", self._usage({}) | {"uncounted_calls": 0})
             if status < 500 and status not in (408, 429):
                 raise self._failure(f"failed with {problem}", "Check its name, key and endpoint.")
             if (retry_after := answer.headers.get("retry-after", "")).isdecimal():
@@ -70,8 +78,12 @@ class Chat:
             raise self._failure(
                 f"gave no chat completion: {answer.text[:300]}", "Check its endpoint."
             ) from None
-        usage = reported_usage(body, self._endpoint.model, httpx.URL(self._endpoint.url).host)
-        return Completion(text, choice.get("finish_reason"), usage)
+        said = str(choice.get("finish_reason")).lower()
+        reason = next((ours for ours, theirs in _FINISH_REASONS.items() if re.search(theirs, said)), None)
+        return Completion(text, reason, self._usage(body))
+
+    def _usage(self, body: Json) -> ModelUsage:
+        return reported_usage(body, self._endpoint.model, httpx.URL(self._endpoint.url).host)
 
     def _failure(self, what: str, hint: str) -> SessionError:
         message = f"The proposer {self._endpoint.model} at {self._endpoint.url} {what}"
@@ -79,12 +91,12 @@ class Chat:
 
 
 def _status(answer: httpx.Response) -> int:
-    """OpenRouter answers 200 at once, and puts a later failure's status in the body."""
+    """OpenRouter answers 200 at once. A later failure's status is in the body, if that comes at all."""
     try:
         body: Json = dict(answer.json())
     except (ValueError, TypeError):
-        return answer.status_code
-    if not answer.is_success or not body.get("error") or body.get("choices"):
+        return 502 if answer.is_success and not answer.text.strip() else answer.status_code
+    if not answer.is_success or body.get("choices") or not (body.get("error") or "choices" in body):
         return answer.status_code
     code = str(section(body, "error").get("code"))
     return int(code) if re.fullmatch(r"[45]\d\d", code) else 502

@@ -11,6 +11,7 @@ from synth_deploy.sessions.variables import Variables, variable
 PROVIDERS = {
     "openai": "https://api.openai.com/v1",
     "anthropic": "https://api.anthropic.com/v1",
+    "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
     "groq": "https://api.groq.com/openai/v1",
     "openrouter": "https://openrouter.ai/api/v1",
 }
@@ -30,11 +31,14 @@ def find_endpoint(request: SessionRequest, variable: Variables = variable) -> En
     model, provider = request.proposer or request.policy, (request.proposer or request.policy).provider
     own_url = request.proposer.base_url if request.proposer else None
     # The policy's options are for the task's short answers, and would cut a prompt off.
-    options = (request.proposer and request.proposer.model_extra) or {}
+    options = dict((request.proposer and request.proposer.model_extra) or {})
+    named = options.pop("api_key_env", None)
     if not own_url and (moved := variable("OPENAI_BASE_URL")):
         return Endpoint(moved, model.model, variable("OPENAI_API_KEY"), options)
-    key = variable(name := re.sub(r"\W", "_", provider).upper() + "_API_KEY")
-    url = own_url or (request.policy.base_url if provider == request.policy.provider else None)
+    url, usual = own_url, re.sub(r"\W", "_", provider).upper() + "_API_KEY"
+    if not url and provider == request.policy.provider:
+        url, named = request.policy.base_url, named or (request.policy.model_extra or {}).get("api_key_env")
+    key = variable(name := str(named or usual)) or ("" if url else variable(usual))
     if url or (key and provider in PROVIDERS):
         return Endpoint(url or PROVIDERS[provider], model.model, key, options)
     anywhere = "OPENAI_BASE_URL (and OPENAI_API_KEY, if it needs one) for any OpenAI-compatible endpoint"

@@ -2,7 +2,7 @@
 
 import re
 
-_THINK_TAG = re.compile(r"</?think>")
+_THINK_TAG = re.compile(r"<(/?)(?:think|thinking|thought)>", re.IGNORECASE)
 _FENCE = re.compile(r"`{3,}")
 _FENCE_LINE = re.compile(r"^[ \t]*(`{3,})[\w+-]*[ \t]*$", re.MULTILINE)
 _LABEL = re.compile(r"([\w+-]*)[ \t]*\n")
@@ -28,12 +28,12 @@ def _without_reasoning(reply: str) -> str:
     depth = 0
     for tag in _THINK_TAG.finditer(reply):
         before = reply[: tag.start()]
-        if depth == 0 and tag[0] == "</think>":
+        if depth == 0 and tag[1]:
             is_in_prompt = len(_FENCE.findall(before)) % 2 or not re.match(r"\s*(\n|```)", reply[tag.end() :])
             return reply if is_in_prompt else reply[tag.end() :]
         if depth == 0 and before.strip():
             return reply
-        depth += 1 if tag[0] == "<think>" else -1
+        depth += -1 if tag[1] else 1
         if depth == 0:
             return reply[tag.end() :]
     if depth:
