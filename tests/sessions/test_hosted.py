@@ -1,7 +1,9 @@
 """The client against a loopback server that has what the published sessions API has, and no more."""
 
 import json
+import sqlite3
 import time
+from contextlib import closing
 
 import httpx
 import pytest
@@ -122,6 +124,16 @@ def test_a_dropped_stream_has_no_gap_and_no_repeat(start, task, hosted, numbered
     session = start(task, algorithm="mipro", mipro={"num_candidates": 10, "evaluation": {"seeds": [0, 1]}})
     assert hosted.created[0]["mipro"] == {"num_candidates": 10, "evaluation": {"seeds": [0, 1]}}
     assert [event["event"] for event in session.stream()] == [name for name, _ in EVENTS]
+
+
+def test_a_status_is_written_only_when_it_changes(machine, start, task, hosted):
+    session = start(task)
+    with closing(sqlite3.connect(next(machine.home.rglob("sessions.db")))) as kept:
+        versions = []
+        for hosted.status in ("running", "running", "paused"):
+            session.status()
+            versions += kept.execute("PRAGMA data_version")
+    assert versions[0] == versions[1] != versions[2]
 
 
 def test_a_key_that_the_service_quotes_is_not_shown(machine, hosted):

@@ -80,7 +80,7 @@ def test_before_spending_the_deploy_names_its_defaults_the_model_that_ran_and_th
     assert "8 seeds, 4 heldout_seeds" in said and "does not use, of gepa.toml: gepa.minibatch_size" in said
     assert "at most 40 rollouts" in said
     assert "trial called gpt-4o, not gpt-4o-mini" in said
-    assert "Estimated cost of the whole budget: $0.0015 for the task" in said
+    assert "Estimated cost of the whole budget: $0.0015 to $0.20 for the task" in said
 
 
 def test_the_proposer_learns_from_transcripts_alone_and_sees_no_secret(deployed, optimize):

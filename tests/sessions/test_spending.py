@@ -1,12 +1,15 @@
 """What a session pays for when the task misbehaves, and what it says of that."""
 
 import itertools
+import json
 
 import pytest
 
 from synth_deploy import SessionError
-from synth_deploy.sessions.engine.costs.prices import PriceList, one_call
-from tests.sessions.tasks import SEED, PlainHandler, Task, appending
+from synth_deploy.runtime.worker.models.formats import tokens_of
+from synth_deploy.sessions.engine.costs.prices import PriceList, one_call, reported_usage
+from tests.sessions.tasks import SEED, PlainHandler, Task, appending, runners
+from tests.support.harness import eventually
 from tests.support.model import follow_feedback
 
 
@@ -116,3 +119,58 @@ def test_a_given_price_holds_for_dated_versions_and_not_for_later_models():
     prices = PriceList({"acme-4": [1, 1]})
     ran = ("acme-4-2026-01-31", "acme-4@20260131", "acme-4-0613", "acme-4-5", "acme-40")
     assert [prices.dollars([one_call(model, "", 10**6, 0)]) for model in ran] == [1, 1, 1, None, None]
+
+
+def test_max_cost_holds_when_prompts_grow_and_the_runner_is_killed(machine, model):
+    class Metered(Task):
+        def result(self, request, number):
+            return super().result(request, number) | {"usage": {"prompt_tokens": tokens(request)}}
+
+    def tokens(request):
+        return len(request["candidate"]["system"]) // 4
+
+    def wordy(question):
+        if len(model.questions) == 1:  # This call is paid for, and its reply is lost.
+            eventually(lambda: killed)
+        return follow_feedback(question).replace(
+            "\n```", f" Note {len(model.questions)}{' well' * 400}.\n```"
+        )
+
+    model.answer, killed = wordy, []
+    flags = ("--max-cost", 20, "--price", "gpt-4o-mini=1000,1000", "--price", "writer=10,10")
+    with Metered({"train": 40, "test": 10}).served() as task:
+        created = machine.run("session", "create", task.url, *flags, "--proposer-model", "openai/writer")
+        machine.run("session", "resume", session_id := created.stdout.strip())
+        eventually(lambda: model.questions)
+        (runner,) = runners(session_id)
+        runner.kill()
+        killed.append(runner.wait())
+        done = machine.run("session", "resume", session_id, "--watch", "--json")
+    results = json.loads(done.stdout.splitlines()[-1])
+    cost = results["usage"]["cost"]
+    assert cost["task"][0]["dollars"] == pytest.approx(sum(map(tokens, task.requests)) / 1000)
+    assert cost["proposer"][0]["calls"] == len(model.questions)
+    assert cost["dollars"] <= 20 and max(map(tokens, task.requests)) > 500
+    assert results["heldout"]["rows"] == 10
+
+
+def test_a_cost_limit_too_low_for_any_new_prompt_buys_no_verdict(start, task):
+    with pytest.raises(SessionError, match="too little to try a new prompt"):
+        start(task, max_cost=0.3, prices={"gpt-4o-mini": [1000, 1000]}).wait()
+    assert not any(row.startswith("test") for _, row in task.paid)
+
+
+def test_a_model_without_a_price_ends_a_limited_session_whenever_it_turns_up(start, task):
+    def result(request, number):
+        calls = [one_call("gpt-4o-mini" if len(task.requests) < 6 else "unheard-of", "", 5, 5)]
+        return plain(request, number) | {"synth_deploy": {"model_usage": calls}}
+
+    plain, task.result = task.result, result
+    with pytest.raises(SessionError, match="unheard-of has no known price"):
+        start(task, max_cost=5, concurrency=2).wait()
+
+
+def test_reasoning_that_only_the_total_counts_is_output():
+    reply = {"usage": {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 115}}
+    assert reported_usage(reply, "m", "")["output_tokens"] == 105
+    assert tokens_of([reply]) == (10, 0, 105)

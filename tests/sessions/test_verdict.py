@@ -2,6 +2,7 @@
 
 import pytest
 
+from synth_deploy.sessions.engine.planning.row_identity import identities
 from tests.sessions.tasks import SEED, Task
 
 SHORT = {"generations": 1, "population_size": 2}
@@ -19,11 +20,64 @@ def test_a_training_row_is_not_held_out_under_another_id(start, shows_content):
             text = f"Ticket {number}" if shows_content else "A level"
             return {"task_id": task_id, "split": split, "instance_id": f"{split}-{number}", "text": text}
 
-    with Twice({"train": {"num_tasks": 12}, "heldout": {"num_tasks": 12}}).served() as task:
+    with Twice({"train": {"num_tasks": 12}, "heldout": {"task_ids": None, "rows": 12}}).served() as task:
         results = start(task, gepa=SHORT).wait()
     searched, heldout = numbers_run(task, "train"), numbers_run(task, "heldout")
     assert (len(searched), len(heldout), searched & heldout) == (8, 4, set())
     assert results["heldout"]["rows"] == 4
+
+
+QUESTIONS = ("Who?", "What?", "When?", "Where?", "Why?", "How?")
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        lambda split, seed: {"source": f"{split}.jsonl"},
+        lambda split, seed: {"line": seed, "meta": {"name": f"{split}-{seed}"}},
+        lambda split, seed: {"exampleId": split + "abcd"[seed], "row-id": split + "abcd"[seed]},
+        lambda split, seed: {"fetched": f"2026-01-01T00:00:{len(split)}{seed}Z"},
+        lambda split, seed: {"answer": "abcd"[seed]} if split == "train" else {},
+    ],
+    ids=["its file", "its place", "ids", "a time", "a hidden answer"],
+)
+def test_a_row_is_the_same_whatever_else_its_split_says_of_it(more):
+    rows = [
+        {"task": {"task_id": f"{split}:{seed}", "split": split, "question": question, **more(split, seed)}}
+        for split, questions in (("train", QUESTIONS[:4]), ("test", [each.upper() for each in QUESTIONS[2:]]))
+        for seed, question in enumerate(questions)
+    ]
+    found = identities(rows)
+    assert list(map(found.index, found)) == [0, 1, 2, 3, 2, 3, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (lambda split, seed: {"task_id": f"{split}_{seed:03}", "level": f"A {split} maze"}, [0, 1, 0, 1]),
+        (lambda split, seed: {"task_id": f"{split}:{seed}", "sum": f"{seed} + {len(split)}"}, [0, 1, 2, 3]),
+    ],
+    ids=["nothing to tell by", "only numbers"],
+)
+def test_rows_that_show_little(row, expected):
+    rows = [{"task": row(split, seed) | {"split": split}} for split in ("train", "test") for seed in (0, 1)]
+    found = identities(rows)
+    assert list(map(found.index, found)) == expected
+
+
+def test_no_form_of_a_key_that_a_plain_server_quotes_is_kept(start, task, model, monkeypatch):
+    keys = {
+        "SEARCH_API_KEY": "open sesame/1+2=",
+        "MAPS_API_KEY": "Bearer b-0123456789",
+        "CLOUD_API_KEY": '{"type": "account", "private_key": "p-0123456789"}',
+    }
+    for name, key in keys.items():
+        monkeypatch.setenv(name, key)
+    quoted = ["open%20sesame/1%2B2%3D", "open+sesame%2F1%2B2%3D", "b-0123456789", "p-0123456789"]
+    plain = task.result
+    task.result = lambda *args: plain(*args) | {"summary": {"asked": " ".join(quoted)}}
+    start(task, gepa=SHORT).wait()
+    assert model.questions and all("asked: *** *** *** ***" in each for each in model.questions)
 
 
 def test_heldout_seeds_choose_the_rows(start, task):

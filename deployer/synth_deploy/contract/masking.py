@@ -4,17 +4,19 @@ import json
 import re
 from collections.abc import Iterable
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, quote_plus, unquote
 
 from synth_deploy.contract.routes import KEY_PREFIX
 
 # An env file also holds values such as "1" or "true"; hiding those would only garble the text.
 SHORTEST_SECRET = 6
-# A secret that is a URL or a connection string holds smaller ones, which a task may print alone.
+# A secret that is a URL, a connection string, JSON or a header holds smaller ones, which may show alone.
 _INNER_SECRETS = (
     re.compile(r"://[^/:@\s]*:(\S+)@"),
     re.compile(r"://([^/:@\s]{16,})@"),
     re.compile(rf"://[^/\s]+(?:/[^/\s]+)*?{KEY_PREFIX}([^/\s]+)"),
+    re.compile(r'(?:password|secret|token|key)"\s*:\s*"([^"]+)"', re.IGNORECASE),
+    re.compile(r"^Bearer (\S+)$"),
     re.compile(r"(?:password|pwd|secret|token|key|sig|signature)=([^&;\s]+)", re.IGNORECASE),
 )
 
@@ -56,4 +58,5 @@ class Mask:
 
 
 def _forms(secret: str) -> tuple[str, ...]:
-    return secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace")
+    in_urls = [how(secret, safe, errors="replace") for how in (quote, quote_plus) for safe in ("", "/")]
+    return secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], *in_urls

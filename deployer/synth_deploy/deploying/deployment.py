@@ -7,14 +7,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from synth_deploy.common.errors import UsageError
-from synth_deploy.contract.model_calls import ModelUsage
 from synth_deploy.contract.routes import KEY_PREFIX
 from synth_deploy.deploying import revisions
 from synth_deploy.deploying.kept import Kept
 from synth_deploy.deploying.registry import Owner, Registry, new_credential
 from synth_deploy.platform.base import Platform, platform_class
 from synth_deploy.project.settings import Settings
-from synth_deploy.runtime.deployment import DeploymentRecord, UrlKey, digest
+from synth_deploy.runtime.deployment import DeploymentRecord, Description, UrlKey, digest
 
 if TYPE_CHECKING:
     import httpx
@@ -80,9 +79,9 @@ class BaseDeployment:
         return min(running, self.platform.capacity().max_clients or running)
 
     @property
-    def trial_usage(self) -> list[ModelUsage]:
-        """What the trial rollout spent on models. Empty if it had none."""
-        return self._registry.description(self.revision or "").trial_usage
+    def description(self) -> Description:
+        """Of the serving revision."""
+        return self._registry.description(self.revision or "")
 
     @cached_property
     def kept(self) -> Kept | None:

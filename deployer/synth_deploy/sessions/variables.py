@@ -17,6 +17,11 @@ def variable(name: str, values: Mapping[str, str] = os.environ) -> str:
     return value
 
 
+def own_keys() -> list[str]:
+    """For masking. A deployment masks its secrets, but any other server may quote a key of this shell."""
+    return [value for name, value in os.environ.items() if name.endswith("_API_KEY")]
+
+
 def passed_to(revision: Revision, secrets: Mapping[str, str]) -> Variables:
     """Those that the deployment has. A secret whose value is not given has one that is good for checks."""
     values = revision.env | {

@@ -8,7 +8,7 @@ from synth_deploy.common.errors import SessionError
 from synth_deploy.contract.client import TaskClient
 from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.masking import Mask
-from synth_deploy.contract.model_calls import ModelUsage
+from synth_deploy.runtime.deployment import Description
 from synth_deploy.sessions.engine import records
 from synth_deploy.sessions.engine.costs.estimate import cost_remarks
 from synth_deploy.sessions.engine.earlier.sessions import EarlierSession
@@ -19,7 +19,7 @@ from synth_deploy.sessions.engine.proposer.endpoint import find_endpoint
 from synth_deploy.sessions.engine.rollouts.limits import PATIENCE_SECONDS
 from synth_deploy.sessions.engine.rollouts.pool import Calls
 from synth_deploy.sessions.request import SessionRequest
-from synth_deploy.sessions.variables import Variables, variable
+from synth_deploy.sessions.variables import Variables, own_keys, variable
 
 Connect = Callable[..., TaskClient]
 """Takes the keyword arguments of `TaskClient`."""
@@ -45,7 +45,7 @@ def obstacle(request: SessionRequest, variables: Variables = variable) -> Sessio
 def plan_session(
     request: SessionRequest,
     connect: Connect,
-    trial_usage: list[ModelUsage],
+    checked: Description,
     patience: float,
     earlier: EarlierSession | None = None,
 ) -> Json:
@@ -53,7 +53,7 @@ def plan_session(
     timeout = max(_QUICK_ANSWER_SECONDS, 12 * patience)
     with connect(patience=patience, timeout=timeout) as client:
         plan, _ = make_plan(request, client, earlier.rows if earlier else None)
-    remarks = [*cost_remarks(request, plan, trial_usage), *(earlier.warnings if earlier else [])]
+    remarks = [*cost_remarks(request, plan, checked), *(earlier.warnings if earlier else [])]
     return asdict(replace(plan, remarks=remarks))
 
 
@@ -74,9 +74,8 @@ def optimize(
 
     endpoint = find_endpoint(request, variables)
     with connect(patience=PATIENCE_SECONDS) as client, Calls() as calls:
-        outside = Connections(
-            client, Chat(endpoint, journal.check), Mask([endpoint.key, client.url]), calls, at_once
-        )
+        mask = Mask([endpoint.key, client.url, *own_keys()])
+        outside = Connections(client, Chat(endpoint, journal.check), mask, calls, at_once)
         return Optimizer(request, journal, outside, earlier).run()
 
 

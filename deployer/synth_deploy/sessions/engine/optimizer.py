@@ -9,6 +9,7 @@ from synth_deploy.contract.masking import Mask
 from synth_deploy.sessions.engine.costs.budget import Budget
 from synth_deploy.sessions.engine.earlier.sessions import EarlierSession
 from synth_deploy.sessions.engine.journal import HopelessError, Journal
+from synth_deploy.sessions.engine.planning.plan import FEWEST_ROWS
 from synth_deploy.sessions.engine.planning.program import Program
 from synth_deploy.sessions.engine.planning.row_choice import shuffled
 from synth_deploy.sessions.engine.planning.row_identity import row_content
@@ -84,19 +85,32 @@ class Optimizer:
     def _search(self) -> Json:
         plan, prompts, journal, outside = self._plan, self._prompts, self._journal, self._outside
         contents = {row: row_content(self._task.rows[row]) or {"row": row} for row in plan.train}
-        proposer = Proposer(outside.chat, self._program, CopiedRows(contents), outside.mask)
+        chat = self._budget.proposing()(outside.chat)
+        proposer = Proposer(chat, self._program, CopiedRows(contents), outside.mask)
         attempts = Attempts(journal, proposer, self._budget)
         algorithm = self._algorithm(Feedback(prompts, contents), attempts)
         search = Search(plan, self._task, prompts, algorithm, attempts, self._progress, outside.calls)
         with self._budget.keeping_back(plan.reserve):
             best = search.run(journal).best
-            lost = self._budget.rollouts - sum(len(each.scores) for each in prompts.all)
-            if best is prompts.seed and 4 * lost >= self._budget.rollouts > self._budget.limit - plan.share:
-                raise HopelessError(
-                    "Failed rollouts used up the budget before a better prompt was found.",
-                    hint="Create a new session.",
-                )
+            if best is prompts.seed:
+                self._require_a_fair_search()
         return {"best": best.id, "stopped_gaining": search.stopped_gaining}
+
+    def _require_a_fair_search(self) -> None:
+        """Before the seed prompt is said to be the best."""
+        plan, budget, (seed, *others) = self._plan, self._budget, self._prompts.all
+        lost = budget.rollouts - sum(len(each.scores) for each in (seed, *others))
+        if 4 * lost >= budget.rollouts > budget.limit - plan.share:
+            raise HopelessError(
+                "Failed rollouts used up the budget before a better prompt was found.",
+                hint="Create a new session.",
+            )
+        is_spent = plan.max_cost and not budget.affords(1, budget.rollouts + FEWEST_ROWS)
+        if is_spent and not any(each.scores for each in others):
+            raise HopelessError(
+                f"${plan.max_cost:g} is too little to try a new prompt and check it on held-out rows.",
+                hint="Create a session with a higher --max-cost.",
+            )
 
     def _algorithm(self, feedback: Feedback, attempts: Attempts) -> Algorithm:
         asked = sum("calls" in entry for entry in attempts.ended)

@@ -1,6 +1,5 @@
 """An evaluation: plan the rollouts, run those that the journal lacks, and sum them up."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -28,6 +27,7 @@ from synth_deploy.sessions.evaluation.target import EvaluatedTask
 from synth_deploy.sessions.machine import local_storage
 from synth_deploy.sessions.planning import as_session_errors
 from synth_deploy.sessions.prompts.sources import PromptSource
+from synth_deploy.sessions.variables import own_keys
 
 _TO_GO_ON = "Finished rollouts are kept. To go on, run the same evaluation again."
 
@@ -44,9 +44,7 @@ def run_evaluation(
 ) -> Findings:
     own_prices = Options.parse({"prices": target.defaults.get("prices", [])}).prices | options.prices
     prices, deployment = PriceList(own_prices), target.platform_runner(options.runner)
-    # A deployment masks its own secrets. Any other server may quote a key that it shares with this shell.
-    keys = [value for name, value in os.environ.items() if name.endswith("_API_KEY")]
-    mask = Mask([target.url, target.token or "", *keys])
+    mask = Mask([target.url, target.token or "", *own_keys()])
     with as_session_errors(), TaskClient(target.url, target.token, patience=PATIENCE_SECONDS) as client:
         plan = make_plan(client, prompts, options, target.defaults)
         if deployment:

@@ -10,6 +10,7 @@ from synth_deploy.common.errors import SessionError, UsageError
 from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.routes import KEY_PREFIX
 from synth_deploy.runtime.backend import Backend
+from synth_deploy.runtime.deployment import Description
 from synth_deploy.runtime.session_host import SessionHost
 from synth_deploy.sessions.deployments.note import Note
 from synth_deploy.sessions.engine.entry import obstacle, plan_session
@@ -79,7 +80,7 @@ class _GatewayRunners:
 
     def plan(self, session: SessionRecord, patience: float) -> Json:
         earlier = earlier_session(self._storage, session)
-        return plan_session(session.request, self._deployment.connector(), [], patience, earlier)
+        return plan_session(session.request, self._deployment.connector(), Description(), patience, earlier)
 
     def choose(self, session: SessionRecord) -> RunnerChoice:
         return RunnerChoice(True, obstacle=self._obstacle(session))

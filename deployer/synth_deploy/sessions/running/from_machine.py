@@ -8,6 +8,7 @@ from synth_deploy.contract.client import TaskClient
 from synth_deploy.contract.json_values import Json
 from synth_deploy.deploying.deployment import BaseDeployment
 from synth_deploy.platform.base import HostedBy
+from synth_deploy.runtime.deployment import Description
 from synth_deploy.sessions import machine
 from synth_deploy.sessions.deployments import libraries, link
 from synth_deploy.sessions.deployments.runner_choice import choose_runner
@@ -59,10 +60,10 @@ class MachineRunners:
         link.try_report(self._storage, session, status)
 
     def _plan(self, session: SessionRecord, patience: float, deployment: BaseDeployment | None) -> Json:
-        token, trial_usage = (deployment.token, deployment.trial_usage) if deployment else (None, [])
+        token, checked = (deployment.token, deployment.description) if deployment else (None, Description())
         connect = partial(TaskClient, session.request.container_url, token)
         earlier = earlier_session(self._storage, session)
-        return plan_session(session.request, connect, trial_usage, patience, earlier)
+        return plan_session(session.request, connect, checked, patience, earlier)
 
 
 class DeploymentRunners(MachineRunners):

@@ -87,7 +87,9 @@ def tokens_of(events: list[Json]) -> tuple[int | None, int | None, int | None]:
     cached = first(
         "cached_tokens", "cache_read_input_tokens", "cacheReadInputTokens", "cachedContentTokenCount"
     )
-    return tokens_in, cached or 0, (tokens_out or 0) + counts.get("thoughtsTokenCount", 0)
+    tokens_out = (tokens_out or 0) + counts.get("thoughtsTokenCount", 0)
+    # In OpenAI's format, some providers count reasoning in the total alone.
+    return tokens_in, cached or 0, max(tokens_out, counts.get("total_tokens", 0) - tokens_in)
 
 
 def _in_frames(body: bytes) -> Iterator[Json]:

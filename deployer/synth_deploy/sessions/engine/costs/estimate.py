@@ -5,34 +5,44 @@ from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from synth_deploy.contract.model_calls import ModelUsage
+from synth_deploy.runtime.deployment import Description
 from synth_deploy.sessions.engine.costs.budget import UnknownPriceError
-from synth_deploy.sessions.engine.costs.prices import PriceList, is_same_model, one_call, tokens_in
+from synth_deploy.sessions.engine.costs.prices import (
+    CHARACTERS_IN_A_TOKEN,
+    PriceList,
+    is_same_model,
+    one_call,
+    tokens_in,
+    with_longer_prompt,
+)
 from synth_deploy.sessions.engine.costs.spending import dollars_text
 from synth_deploy.sessions.engine.planning.plan import Plan
+from synth_deploy.sessions.engine.planning.program import Program
 from synth_deploy.sessions.engine.proposer.endpoint import PROVIDERS
-from synth_deploy.sessions.request import SessionRequest
+from synth_deploy.sessions.request import Model, SessionRequest
 
-# What a proposer reads and writes in one call.
-_QUESTION_TOKENS, _REPLY_TOKENS = 1000, 1000
+# What a proposer reads and writes in one call, beside the prompt.
+_QUESTION_TOKENS, _REPLY_TOKENS = 500, 500
 _EXAMPLES, _MOST_EXAMPLE_TOKENS = 14, 1000
 
 
-def cost_remarks(request: SessionRequest, plan: Plan, trial: Sequence[ModelUsage]) -> Iterator[str]:
+def cost_remarks(request: SessionRequest, plan: Plan, checked: Description) -> Iterator[str]:
     """What to say before anything is spent. A limit in dollars that cannot be kept is refused."""
-    if ran := other_models(plan.model, [each["model"] for each in trial]):
-        yield f"The task's trial called {ran}, not {plan.model}. It may ignore the session's model."
+    trial, asked = checked.trial_usage, plan.model
+    if ran := other_models(asked, [each["model"] for each in trial]):
+        yield f"The task's trial called {ran}, not {asked}. It may ignore the session's model."
     if not (trial or plan.max_cost) or not find_spec("genai_prices"):
         return
-    prices, proposal = plan.price_list, _proposal(request, trial)
-    unpriced = [each for each in (*trial, proposal) if prices.dollars([each]) is None]
+    prices, proposals = plan.price_list, _proposals(request, plan, trial)
+    unpriced = [each for each in (*trial, *proposals) if prices.dollars([each]) is None]
     if unpriced and plan.max_cost:
         raise UnknownPriceError(unpriced[0])
     if trial:
-        task = _times(trial, plan.budget, prices)
-        proposer = _times([proposal], plan.generations * plan.population, prices)
+        task = _range([trial, _at_its_longest(plan, trial)], plan.budget, prices)
+        proposer = _range([[each] for each in proposals], plan.generations * plan.population, prices)
         yield (
-            f"Estimated cost of the whole budget: {task} for the task and {proposer} for the proposer. "
-            "Longer prompts add to it."
+            f"Estimated cost of the whole budget: {task} for the task and {proposer} for the proposer, "
+            "by how long the prompts grow."
         )
     if unpriced:
         yield f"To give a price, in dollars for a million tokens: --price {unpriced[0]['model']}=INPUT,OUTPUT"
@@ -45,13 +55,36 @@ def other_models(asked: str, ran: Sequence[str]) -> str | None:
     )
 
 
-def _proposal(request: SessionRequest, trial: Sequence[ModelUsage]) -> ModelUsage:
-    model = request.proposer or request.policy
-    host = urlsplit(model.base_url or PROVIDERS.get(model.provider, "")).hostname or ""
-    read = _QUESTION_TOKENS + _EXAMPLES * min(tokens_in(trial), _MOST_EXAMPLE_TOKENS)
-    return one_call(model.model, host, read, _REPLY_TOKENS)
+def _at_its_longest(plan: Plan, trial: Sequence[ModelUsage]) -> list[ModelUsage]:
+    """The trial with the longest prompt allowed. A model beside the policy, such as a grader, has none."""
+    program = Program(plan.program)
+    longest = sum(map(program.longest, program.targets))
+    readers = [each for each in trial if is_same_model(plan.model, each["model"])] or trial
+    return [with_longer_prompt(each, longest) if each in readers else each for each in trial]
 
 
-def _times(usage: Sequence[ModelUsage], count: int, prices: PriceList) -> str:
-    each = prices.dollars(usage)
-    return dollars_text(None if each is None else each * count)
+def _proposals(request: SessionRequest, plan: Plan, trial: Sequence[ModelUsage]) -> list[ModelUsage]:
+    """One call that rewrites the seed prompt from rollouts like the trial, and one at the limits."""
+    model, program = request.proposer or request.policy, Program(plan.program)
+    sizes = (
+        (min(map(len, program.seed_candidate.values())), min(tokens_in(trial), _MOST_EXAMPLE_TOKENS)),
+        (max(map(program.longest, program.targets)), _MOST_EXAMPLE_TOKENS),
+    )
+    return [
+        one_call(
+            model.model,
+            _host(model),
+            _QUESTION_TOKENS + characters // CHARACTERS_IN_A_TOKEN + _EXAMPLES * example,
+            _REPLY_TOKENS + characters // CHARACTERS_IN_A_TOKEN,
+        )
+        for characters, example in sizes
+    ]
+
+
+def _host(model: Model) -> str:
+    return urlsplit(model.base_url or PROVIDERS.get(model.provider, "")).hostname or ""
+
+
+def _range(ends: Sequence[Sequence[ModelUsage]], count: int, prices: PriceList) -> str:
+    amounts = (None if each is None else each * count for each in map(prices.dollars, ends))
+    return " to ".join(dict.fromkeys(map(dollars_text, amounts)))

@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from synth_deploy.contract.json_values import Json, section
 from synth_deploy.contract.model_calls import ModelUsage
 
+CHARACTERS_IN_A_TOKEN = 4
+
 
 class PriceList:
     def __init__(
@@ -57,6 +59,12 @@ def tokens_in(usages: Iterable[ModelUsage]) -> int:
     return sum(usage["input_tokens"] + usage["output_tokens"] for usage in usages)
 
 
+def with_longer_prompt(usage: ModelUsage, characters: int) -> ModelUsage:
+    """As if each call had read this much more."""
+    calls = usage["calls"] - usage["uncounted_calls"]
+    return usage | {"input_tokens": usage["input_tokens"] + calls * characters // CHARACTERS_IN_A_TOKEN}
+
+
 def one_call(model: str, host: str, input_tokens: int, output_tokens: int, cached: int = 0) -> ModelUsage:
     return {
         "model": model,
@@ -84,6 +92,8 @@ def reported_usage(reply: Json, model: str, host: str) -> ModelUsage:
         or counts.get("input_tokens")
         or counts.get("total_tokens", output) - output
     )
+    # Some providers count reasoning in the total alone, and charge for it as output.
+    output = max(output, counts.get("total_tokens", 0) - read)
     return one_call(model, host, read, output, counts.get("cached_tokens", 0))
 
 

@@ -11,12 +11,19 @@ from synth_deploy.sessions.shapes import Cost, ModelCost
 
 def spending(entries: Mapping[str, Json], prices: PriceList) -> Cost:
     task = by_model((usage for each in entries.values() if "tries" in each for usage in _paid(each)), prices)
-    proposer = by_model(
-        (usage for each in entries.values() if "calls" in each for usage in _paid(each)), prices
-    )
+    replies = [usage for each in entries.values() if "calls" in each for usage in _paid(each)]
+    unanswered = sum(map(is_unanswered, entries.values()))
+    # With no tokens, each is priced as the mean call.
+    replies += [one_call(each["model"], each["host"], 0, 0) for each in replies[:1]] * unanswered
+    proposer = by_model(replies, prices)
     amounts = [each["dollars"] for each in task + proposer]
     total = None if None in amounts else sum(filter(None, amounts), 0.0)
     return {"dollars": total, "task": task, "proposer": proposer}
+
+
+def is_unanswered(entry: Json) -> bool:
+    """A call of the proposer that is under way, or whose reply was lost with its runner. It is paid for."""
+    return bool(entry.get("calls")) and entry.keys().isdisjoint(("usage", "tokens", "reply"))
 
 
 def by_model(usages: Iterable[ModelUsage], prices: PriceList) -> list[ModelCost]:

@@ -1,10 +1,11 @@
 """Runs a rollout to its end: once for each key, however often the session is stopped, and within the budget.
 
 A rollout's journal entry has `tries`, the number of times that it was paid for, and `usage`, the model
-calls of those tries. It has an `id` while it is under way, and an `outcome` once it has ended. With
-`again`, that outcome does not count and the rollout will run once more.
+calls of those tries. `size` is its prompt's. It has an `id` while it is under way, and an `outcome` once it
+has ended. With `again`, that outcome does not count and the rollout will run once more.
 """
 
+import json
 import time
 from collections.abc import Iterable
 
@@ -63,7 +64,7 @@ class RolloutRunner:
         ended = _lasting(entry) | {"outcome": vars(score), "usage": [*entry.get("usage", []), *score.usage]}
         fault = provider_fault(result)
         self._journal.record(key, ended | ({"again": True} if fault else {}))
-        self.budget.charge_rollout(score.usage)
+        self.budget.charge_rollout(score.usage, _size(request))
         if fault:
             raise PauseError(_FAULTS[fault][0], hint=_FAULTS[fault][1], detail=score.error)
         return score
@@ -85,9 +86,9 @@ class RolloutRunner:
                 return result
             self._journal.check()
             if not entry or entry.get("accepted") or not self._delivery.keeps_ids:
-                if not self.budget.take_rollout():
+                if not self.budget.take_rollout(_size(request)):
                     return _failed(problem) if entry else None
-                entry = self._open(key, about)
+                entry = self._open(key, about | {"size": _size(request)})
             try:
                 reply = self._delivery.submit(request | {"rollout_id": entry["id"]})
             except NoReplyError as error:
@@ -110,6 +111,11 @@ class RolloutRunner:
         tries = before.get("tries", 0) + 1
         opened = {"tries": tries, "id": f"{self._journal.session_id}-{key}-{tries}"}
         return self._journal.record(key, _lasting(before) | about | opened)
+
+
+def _size(request: Json) -> int:
+    """Escapes make other scripts count for more, as they do in tokens."""
+    return len(json.dumps(request["candidate"]))
 
 
 def _lasting(entry: Json) -> Json:
