@@ -33,6 +33,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    Site.forks = True
     config.addinivalue_line("markers", "on(*platforms): the platforms that a test concerns")
     config.addinivalue_line(
         "markers", "loopback: needs the task to share this machine, or a stand-in's controls"

@@ -54,11 +54,12 @@ GUARD = 'if __name__ == "__main__":\n    '
 ONLY_HERE = 'assert os.environ["ONLY_HERE"]'
 
 
-def run_script(site, folder, source, *arguments, env=None):
+def run_script(site, folder, source, *arguments, env=None, fresh=False):
     write_files(folder, FILES | {"script.py": source})
-    env = site.env | {"ONLY_HERE": "1"} | (env or {})
-    command = [sys.executable, folder / "script.py", *arguments]
-    return subprocess.run(command, env=env, cwd=site.home, capture_output=True, text=True, timeout=400)
+    env = {"ONLY_HERE": "1"} | (env or {})
+    return site.run_script(
+        folder / "script.py", *arguments, imports=["synth_containers"], env=env, fresh=fresh
+    )
 
 
 def listed(site):
@@ -80,7 +81,7 @@ def test_serve_replaces_container_serve(site, tmp_path):
                 print(httpx.get(handle.connection().url + "/taskset", timeout=60).json()["splits"]["test"])
             handle.down()
     """
-    result = run_script(site, tmp_path, STARTER + textwrap.dedent(ending))
+    result = run_script(site, tmp_path, STARTER + textwrap.dedent(ending), fresh=True)
     assert (result.returncode, result.stdout) == (0, "12\n"), result.stderr
     assert listed(site) == []
 
@@ -236,7 +237,7 @@ def test_a_signal_that_arrives_during_a_finalizer_still_counts(site, tmp_path, h
             time.sleep(20)
             print("went on")
     """
-    result = run_script(site, tmp_path, FIRST + textwrap.dedent(source))
+    result = run_script(site, tmp_path, FIRST + textwrap.dedent(source), fresh=True)
     assert (result.returncode, result.stdout) == (-how if how == signal.SIGINT else 128 + how, "")
     assert listed(site) == []
 
@@ -252,7 +253,7 @@ def test_deploy_lasts_and_serve_leaves_it_alone(site, tmp_path):
         synth_deploy.serve(__file__.replace("script.py", "mytask.py"), **options).down()
     """
     try:
-        result = run_script(site, tmp_path, source)
+        result = run_script(site, tmp_path, source, fresh=True)
         assert (result.returncode, result.stderr) == (0, "")
         url, token = result.stdout.split()
         assert [(each["name"], each["state"], each["url"]) for each in listed(site)] == [(name, "live", url)]

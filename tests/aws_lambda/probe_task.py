@@ -22,7 +22,7 @@ def rollout(request: dict):
     if marker := request.get("touch"):
         Path(marker).open("a").close()  # Appending does not take the worker's turn.
     while (gate := request.get("until")) and not Path(gate).exists():
-        time.sleep(0.05)
+        time.sleep(min(0.05 + (time.time() - started) / 10, 0.5))  # Dozens may be waiting.
     time.sleep(request.get("sleep", 0))
     command = request.get("run")
     return {

@@ -23,7 +23,7 @@ def test_no_change_uploads_nothing_and_an_edit_uploads_one_small_zip(site, tmp_p
     before = code_objects(aws, first.name)
 
     aws.calls()
-    site.deploy(tmp_path / "task.py", *flags, env={"KEY": "a-secret-value"})
+    site.deploy(tmp_path / "task.py", *flags, env={"KEY": "a-secret-value"}, fresh=True)
     assert writes(aws) - LEASE <= {"dynamodb:PutItem"}
 
     edited = site.deploy(project(tmp_path, "second"), *flags, env={"KEY": "a-secret-value"})

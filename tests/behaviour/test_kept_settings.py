@@ -124,7 +124,7 @@ def test_a_command_and_a_gepa_config_are_kept(site, tmp_path):
     )
     flags = ("--name", name, "--command", "python serve.py", "--gepa-config", tmp_path / "gepa.toml")
     first = site.deploy(task.parent, *flags, "--no-check", env={"JUDGE_KEY": "the-judge-key"})
-    again = site.run("local", task.parent, "--no-check", "--no-session", "--json")
+    again = site.run("local", task.parent, "--no-check", "--no-session", "--json", fresh=True)
     assert "ROWS=20, JUDGE_KEY (secret)" in again.stderr
     assert json.loads(again.stdout)["revision"] == first.revision  # Its id covers the secrets' values.
 

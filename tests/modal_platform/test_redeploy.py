@@ -30,7 +30,7 @@ def deploy(account, task):
 def test_no_change_uploads_and_deploys_nothing(account, deploy):
     deploy()
     before = account.stand_in.counts.copy()
-    deploy()
+    deploy(fresh=True)
     sent = account.stand_in.counts - before
     assert sent["AppGetTags"]
     assert not sent.keys() & {"uploaded_bytes", "VolumePutFiles", "AppPublish", "ImageGetOrCreate"}

@@ -21,7 +21,7 @@ def test_the_same_source_gives_the_same_bytes_anywhere(packager, tmp_path):
     first, second = (write_files(tmp_path / place / "task", PROJECT) for place in ("here", "some where"))
     os.utime(second / "task.py", (0, 0))
     (second / "rows/a.txt").chmod(0o600)
-    one = packager.build(first, env={"SYNTH_DEPLOY_HOME": str(tmp_path / "one")})
+    one = packager.build(first, env={"SYNTH_DEPLOY_HOME": str(tmp_path / "one")}, fresh=True)
     # These two also race for one empty cache.
     with ThreadPoolExecutor() as pool:
         env = {"SYNTH_DEPLOY_HOME": str(tmp_path / "two")}
@@ -33,7 +33,7 @@ def test_the_same_source_gives_the_same_bytes_anywhere(packager, tmp_path):
 def test_a_code_edit_needs_no_uv_and_keeps_the_packages(packager, tmp_path):
     task = write_files(tmp_path / "task", PROJECT)
     first = packager.build(task, out=task / "dist")
-    assert packager.build(task, out=task / "dist").revision == first.revision
+    assert packager.build(task, out=task / "dist", fresh=True).revision == first.revision
     write_files(task, {"rows/a.txt": "2"})
     second = packager.build(task, env={"UV_CONCURRENT_DOWNLOADS": "any run of uv would refuse this"})
     assert second.revision != first.revision

@@ -101,7 +101,7 @@ def test_a_task_gets_its_own_versions_and_variables_and_none_of_ours(site, tmp_p
     assert tomllib.loads(written) == {"container": expected}
     assert "# Mine" in written
     deployed.stop()
-    assert site.deploy(*flags, cwd=tmp_path).revision == deployed.revision
+    assert site.deploy(*flags, cwd=tmp_path, fresh=True).revision == deployed.revision
 
 
 def test_an_import_error_on_the_platform_shows_the_tasks_traceback(site, tmp_path):

@@ -1,5 +1,6 @@
 """Runs the real command against a platform, and talks to what it deployed."""
 
+import functools
 import json
 import os
 import secrets
@@ -16,11 +17,12 @@ from pathlib import Path
 import httpx
 import platformdirs
 
-from tests.support.remover import remove
+from tests.support.forking import Parent
 
 ROOT = Path(__file__).parents[2]
 COMMAND = str(Path(sys.executable).with_name("synth-deploy"))
 PLATFORMS = ("local", "lambda", "modal")
+NO_FILE = "/nonexistent/none"
 OPEN = ("queued", "pending", "running")
 # Each new client would read all the certificates again.
 TRUST = httpx.create_ssl_context()
@@ -28,6 +30,25 @@ TRUST = httpx.create_ssl_context()
 # Nothing that could name a real account reaches a test's processes.
 _FOREIGN = ("AWS_", "MODAL_", "SYNTH_", "OPENAI_", "ANTHROPIC_", "PYTHON", "VIRTUAL_ENV", "PYTEST_", "COV_")
 _NOWHERE = "http://127.0.0.1:1"
+_COMMAND_IMPORTS = (
+    *(f"synth_deploy.{folder}.*" for folder in ("cli", "api", "operations", "deploying", "packaging")),
+    *(f"synth_deploy_{adapter}.platform" for adapter in ("local", "lambda", "modal")),
+    *(
+        "aiohttp",
+        "boto3.crt",
+        "boto3.s3.inject",
+        "httpcore",
+        "modal.runner",
+        "psutil",
+        "pydantic.dataclasses",
+    ),
+    *("rich.console", "rich.table"),
+)
+_RUN_THE_FILE = """
+import os, runpy, sys
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 # A shell's background job ignores Ctrl-C, nohup ignores hang-ups, and so would the commands that we stop.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -71,12 +92,15 @@ def clean_environment():
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_ENDPOINT_URL": _NOWHERE,
-        "MODAL_CONFIG_PATH": os.devnull,
+        "MODAL_CONFIG_PATH": NO_FILE,
         "MODAL_SERVER_URL": _NOWHERE,
         "SYNTH_BACKEND_URL": _NOWHERE,
         "NO_COLOR": "1",
         "UV_PYTHON_DOWNLOADS": "never",
     }
+
+
+_AT_THE_START = clean_environment()
 
 
 def write_files(folder, files):
@@ -105,8 +129,16 @@ def stand_in(platform, folder, **options):
     return running(Path(folder), **options)
 
 
+@functools.cache
+def _start_parent(*imports):
+    return Parent(sys.executable, (*_COMMAND_IMPORTS, *imports), _AT_THE_START)
+
+
 class Site:
     """One account on one platform, as one user's machine sees it."""
+
+    forks = False
+    """Whether commands skip their imports. Tests of the start itself, or of its hash seed, pass `fresh`."""
 
     def __init__(self, platform, home, stand_in=None, account=None):
         self.platform = platform
@@ -119,30 +151,41 @@ class Site:
         self.env["SYNTH_DEPLOY_HOME"] = str(home)
         self.deployed = []
 
-    def run(self, *args, env=None, cwd=None, input=None, timeout=500):
-        return subprocess.run(
-            [COMMAND, *map(str, args)],
-            env=self.env | (env or {}),
-            cwd=cwd or self.home,
-            input=input or "",
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
+    def run(self, *args, **options):
+        return self.run_script(COMMAND, *args, **options)
 
-    def deploy(self, task, *flags, env=None, cwd=None, session=False):
+    def run_script(self, *args, imports=(), env=None, cwd=None, input="", timeout=500, fresh=False):
+        """`imports` are the slow ones that it has beyond the command's."""
+        command, env = [*map(str, args)], self.env | (env or {})
+        options = {"env": env, "cwd": cwd or self.home, "input": input, "timeout": timeout}
+        if parent := not fresh and self._parent(env, imports):
+            return parent.run(_RUN_THE_FILE, command, **options)
+        python = [] if command[0] == COMMAND else [sys.executable]
+        return subprocess.run(python + command, capture_output=True, text=True, **options)
+
+    def start(self, *args, stdout, stderr, env=None, cwd=None, fresh=False):
+        """Leaves the command running, with its output going to these file descriptors."""
+        command, env = [COMMAND, *map(str, args)], self.env | (env or {})
+        parent = not fresh and self._parent(env)
+        start = functools.partial(parent.fork, _RUN_THE_FILE) if parent else subprocess.Popen
+        with open(os.devnull) as nothing:
+            streams = {"stdin": nothing.fileno(), "stdout": stdout, "stderr": stderr}
+            return start(command, env=env, cwd=cwd or self.home, **streams)
+
+    def _parent(self, env, imports=()):
+        return parent if self.forks and (parent := _start_parent(*imports)).suits(env) else None
+
+    def deploy(self, task, *flags, session=False, **options):
         flags = [*map(str, flags), "--json", *([] if session else ["--no-session"])]
         if "--name" not in flags:
             flags += ["--name", fresh_name()]
+        output, stdout = os.pipe()
         with tempfile.NamedTemporaryFile(dir=self.home, suffix=".stderr", delete=False) as stderr:
-            process = subprocess.Popen(
-                [COMMAND, self.platform, str(task), *flags],
-                env=self.env | (env or {}),
-                cwd=cwd or self.home,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
+            process = self.start(
+                self.platform, task, *flags, stdout=stdout, stderr=stderr.fileno(), **options
             )
+        os.close(stdout)
+        process.stdout = os.fdopen(output, "rb")
         deployed = Deployed(self, process, flags[flags.index("--name") + 1], Path(stderr.name))
         self.deployed.append(deployed)
         deployed.await_url()
@@ -155,7 +198,7 @@ class Site:
         for deployed in going:
             deployed.stop()
         for name in {deployed.name for deployed in going} - kept:
-            remove(self.platform, name, self.env, self.home)
+            self.run("down", name, "--on", self.platform, "--yes")
 
 
 class Deployed:

@@ -12,6 +12,8 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support.harness import NO_FILE
+
 from .cloud import TOKEN_ID, TOKEN_SECRET, Cloud, Options
 
 
@@ -27,7 +29,7 @@ class StandIn:
             "MODAL_SERVER_URL": self._do(cloud.start),
             "MODAL_TOKEN_ID": TOKEN_ID,
             "MODAL_TOKEN_SECRET": TOKEN_SECRET,
-            "MODAL_CONFIG_PATH": str(cloud.folder / "modal.toml"),
+            "MODAL_CONFIG_PATH": NO_FILE,
             "MODAL_DISABLE_API_PROXY": "1",
         }
 

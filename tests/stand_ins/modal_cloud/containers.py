@@ -2,21 +2,26 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 
 import psutil
 from modal_proto import api_pb2 as pb
 
+from tests.support.forking import Parent
 from tests.support.harness import find_python
 
 from . import rpc
-from .images import cached, client_folder, copy_tree, relocate
+from .images import BASE_ENV, cached, client_folder, copy_tree, relocate
 
 CRASH_BACKOFF = 2
+_SDK = ("modal._container_entrypoint", "modal._runtime.asgi")
+_OF_EVERY_CONTAINER = {"PYTHONUNBUFFERED": "1", "MODAL_IS_REMOTE": "1"}
 # prctl(PR_SET_PDEATHSIG, SIGKILL): no container outlives a test run that was killed.
 _BOOT = """
 import ctypes, runpy, signal
@@ -24,7 +29,29 @@ ctypes.CDLL(None).prctl(1, 9)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 runpy.run_module("modal._container_entrypoint", run_name="__main__", alter_sys=True)
 """
-_RARE_COLLECTIONS = "import gc; gc.set_threshold(100_000)"
+# What an interpreter would have found, had it started in the container.
+_MOVE_IN = """
+import gc, os, sys
+gc.set_threshold(100_000)
+root = os.path.dirname(os.getcwd())
+image = sys.prefix.removesuffix("/usr/local")
+sys.path[:] = ["", os.getcwd(), *(each.replace(image, root) for each in sys.path)]
+for name in ("executable", "prefix", "exec_prefix"):
+    setattr(sys, name, getattr(sys, name).replace(image, root))
+del sys.modules["modal._container_entrypoint"]
+"""
+_parents, _starting = {}, threading.Lock()
+
+
+def _parent_for(image, env):
+    """One for all images with the same packages, which the SDK prefers to its own. None if it won't do."""
+    outside = {"HOME": "/nonexistent", "PYTHONPATH": str(client_folder(image.python))}
+    packages = frozenset(each.name for each in image.root.glob("usr/local/lib/*/site-packages/*"))
+    with _starting:
+        if (key := (image.python, packages)) not in _parents:
+            python = image.root / "usr/local/bin/python"
+            _parents[key] = Parent(python, _SDK, BASE_ENV | _OF_EVERY_CONTAINER | outside)
+    return _parents[key] if _parents[key].suits(env | outside) else None
 
 
 class Container:
@@ -73,24 +100,26 @@ class Container:
         if self.pool.broken:
             env["PYTHONHOME"] = "/nowhere"
         env["PYTHONPATH"] += os.pathsep + str(await asyncio.to_thread(self._prepare, image))
+        parent = self.cloud.options.quick_starts and await asyncio.to_thread(_parent_for, image, env)
         if self._signalled:
             return
-        boot = _RARE_COLLECTIONS + _BOOT if self.cloud.options.quick_starts else _BOOT
-        self._process = await asyncio.create_subprocess_exec(
-            *(self.root / "usr/local/bin/python", "-c", boot),
-            cwd=self.root / "root",
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            limit=2**26,
+        if parent:
+            start = functools.partial(parent.fork, _MOVE_IN + _BOOT, ["-c"])
+        else:
+            command = [self.root / "usr/local/bin/python", "-c", _BOOT]
+            start = functools.partial(subprocess.Popen, command, start_new_session=True)
+        output, written = os.pipe()
+        with open(os.devnull) as nothing:
+            streams = {"stdin": nothing.fileno(), "stdout": written, "stderr": written}
+            self._process = start(env=env, cwd=self.root / "root", **streams)
+        os.close(written)
+        lines = asyncio.StreamReader(limit=2**26)
+        await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(lines), os.fdopen(output, "rb")
         )
-        if self._signalled:
-            self._kill_all()
-        async for line in self._process.stdout:
+        async for line in lines:
             self._log(line.decode(errors="replace"))
-        if (code := await self._process.wait()) and not self._signalled:
+        if (code := await asyncio.to_thread(self._process.wait)) and not self._signalled:
             self._log(f"Runner failed with exit code: {code}\n")
 
     def _prepare(self, image):
@@ -129,21 +158,23 @@ class Container:
         for secret_id in self.definition.secret_ids:
             env |= self.cloud.secrets.content(secret_id)
         env |= self.cloud.options.variables
-        return env | {
-            "HOME": str(self.root / "root"),
-            "TMPDIR": str(self.root / "tmp"),
-            "PYTHONPATH": str(self.root / "root"),
-            "PYTHONUNBUFFERED": "1",
-            "MODAL_SERVER_URL": url,
-            "MODAL_IS_REMOTE": "1",
-            "MODAL_TASK_ID": self.id,
-            "MODAL_ENVIRONMENT": "main",
-            "MODAL_IDENTITY_TOKEN": "stand-in-identity",
-            "MODAL_CONTAINER_ARGUMENTS_PATH": str(self.root / "arguments"),
-        }
+        return (
+            env
+            | _OF_EVERY_CONTAINER
+            | {
+                "HOME": str(self.root / "root"),
+                "TMPDIR": str(self.root / "tmp"),
+                "PYTHONPATH": str(self.root / "root"),
+                "MODAL_SERVER_URL": url,
+                "MODAL_TASK_ID": self.id,
+                "MODAL_ENVIRONMENT": "main",
+                "MODAL_IDENTITY_TOKEN": "stand-in-identity",
+                "MODAL_CONTAINER_ARGUMENTS_PATH": str(self.root / "arguments"),
+            }
+        )
 
     def _kill_all(self):
-        if self._process.returncode is not None:
+        if self._process.poll() is not None:
             return
         with contextlib.suppress(psutil.NoSuchProcess):
             first = psutil.Process(self._process.pid)

@@ -1,0 +1,106 @@
+"""Starts Python programs as forks of a process that has done their imports, which are most of their cost."""
+
+import atexit
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+# The interpreter and C libraries read these, unseen by `os.environ`.
+_READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "TZ", "SSL_")
+
+
+class Parent:
+    """An interpreter that has imported `modules`."""
+
+    def __init__(self, python, modules, env):
+        self._env, self._sending = env, threading.Lock()
+        self._orders, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [python, "-P", Path(__file__).with_name("server.py"), *modules],
+                env=env,
+                cwd="/",
+                stdin=theirs,
+                stdout=theirs,
+                stderr=theirs,
+                start_new_session=True,  # It must outlast a Ctrl-C, to clean up after it.
+            )
+        with self._orders.makefile() as reader:
+            said = reader.readline()
+        assert said.startswith("["), f"The imports printed what no fork would show: {said}"
+        self._read_by_imports = json.loads(said)
+        atexit.register(self._close)
+
+    def suits(self, env):
+        """Whether a fresh process with these variables would have started and imported as this one did."""
+        read_at_start = (name for name in env | self._env if name.startswith(_READ_AT_START))
+        return all(env.get(name) == self._env.get(name) for name in (*read_at_start, *self._read_by_imports))
+
+    def fork(self, code, argv, *, env, cwd, stdin, stdout, stderr):
+        """Run `code` as the main program. The streams are file descriptors."""
+        line, theirs = socket.socketpair()
+        with theirs, self._sending:
+            socket.send_fds(self._orders, [b"."], [theirs.fileno(), stdin, stdout, stderr])
+        order = {"code": code, "argv": argv, "env": env, "cwd": os.path.abspath(cwd)}
+        line.sendall(json.dumps(order, default=os.fspath).encode() + b"\n")
+        return Fork(argv, line)
+
+    def run(self, code, argv, *, env, cwd, input, timeout):
+        """As `subprocess.run` with its output captured as text."""
+        (stdin, keys), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
+        with open(keys, "w") as keyboard:
+            keyboard.write(input)
+        fork = self.fork(code, argv, env=env, cwd=cwd, stdin=stdin, stdout=stdout, stderr=stderr)
+        for fd in (stdin, stdout, stderr):
+            os.close(fd)
+        with open(out) as output, open(err) as errors, ThreadPoolExecutor() as readers:
+            try:
+                texts = readers.submit(output.read), readers.submit(errors.read)
+                return subprocess.CompletedProcess(argv, fork.wait(timeout), *(t.result() for t in texts))
+            finally:
+                fork.kill()
+
+    def _close(self):
+        self._orders.close()
+        self._process.wait()
+
+
+class Fork:
+    """It answers as a `subprocess.Popen` does."""
+
+    def __init__(self, args, line):
+        with line:
+            self._line = line.makefile("rb", buffering=0)
+        self.args, self.pid, self.returncode = args, int(self._line.readline()), None
+        self._reading = threading.Lock()
+
+    def wait(self, timeout=None):
+        if self.returncode is None:
+            waiting = select.poll()
+            waiting.register(self._line, select.POLLIN)
+            if not waiting.poll(None if timeout is None else timeout * 1000):
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            with self._reading:
+                if self.returncode is None:
+                    self.returncode = int(self._line.read())
+        return self.returncode
+
+    def poll(self):
+        with suppress(subprocess.TimeoutExpired):
+            return self.wait(0)
+        return None
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
