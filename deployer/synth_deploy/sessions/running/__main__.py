@@ -1,5 +1,7 @@
 """A session's runner on this machine. `running.processes` starts it."""
 
+import atexit
+import gc
 import os
 import sys
 import threading
@@ -26,6 +28,9 @@ def _leave_when_cancelled(storage: SessionStorage, session_id: str) -> None:
 
 
 def main(session_id: str, run: int) -> None:
+    # The collector would walk the optimizer's libraries again and again as they load, and at exit.
+    gc.set_threshold(300_000)
+    atexit.register(gc.freeze)
     storage = service_of(session_id).storage
     threading.Thread(target=_leave_when_cancelled, args=(storage, session_id), daemon=True).start()
     session = storage.get(session_id)
