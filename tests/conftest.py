@@ -77,16 +77,18 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
-def stand_ins(tmp_path_factory):
+def stand_ins(request, tmp_path_factory):
     """Starts each stand-in when it is first asked for."""
-    started = {}
+    started, base = {}, tmp_path_factory.getbasetemp()
+    of_the_run = base.parent if hasattr(request.config, "workerinput") else base
     with ExitStack() as stack:
 
         def get(platform):
             if platform not in started:
                 folder = tmp_path_factory.mktemp(platform)
-                options = {"quick_starts": True} if platform == "modal" else {}
-                started[platform] = stack.enter_context(stand_in(platform, folder, **options))
+                options = {"unpacked": of_the_run / "unpacked"} if platform == "lambda" else {}
+                cloud = stand_in(platform, folder, quick_starts=True, **options)
+                started[platform] = stack.enter_context(cloud)
             return started[platform]
 
         yield get

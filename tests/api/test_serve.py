@@ -30,8 +30,6 @@ PROGRAM = {"seed_candidate": {"system": os.environ.get("SEED", "Go.")}}
 def make(extra=0):
     made = Container("scripted")
     made.program(lambda: PROGRAM)
-    made.taskset(lambda: {"splits": {"train": 1}})
-    made.taskset_tasks(lambda request: {"tasks": [{"task_id": "train:0"}]})
     made.rollout(lambda request: {"rollout_id": request["rollout_id"], "reward": SCORE + extra + sum(BONUS)})
     return made
 

@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import sys
 
 import httpx
 import psutil
@@ -139,7 +138,12 @@ def test_the_token_rotates_and_a_url_key_is_pinned_and_revoked(site, tmp_path):
             print(json.dumps(deployment.issue_key(pinned=True, base_url="http://127.0.0.1:1/v1")))
     """
     write_files(tmp_path, {"keys.py": script})
-    keys = lambda *args: subprocess.check_output([sys.executable, tmp_path / "keys.py", *args], env=site.env)  # noqa: E731
+
+    def keys(*args):
+        done = site.run_script(tmp_path / "keys.py", *args)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
     key_id, url = json.loads(keys())
 
     def status(route, **policy):

@@ -1,5 +1,6 @@
 """AWS on loopback: ministack, with role policies enforced and the changes in `aws_server.py`."""
 
+import json
 import os
 import shlex
 import shutil
@@ -108,7 +109,11 @@ class Aws:
 
 
 @contextmanager
-def running(folder, account_concurrency=1000):
+def running(folder, account_concurrency=1000, quick_starts=False, unpacked=None):
+    """`quick_starts` saves CPU time in ways that AWS does not, so it is for tests and not for benchmarks.
+
+    `unpacked` is a folder for unpacked zips, which several stand-ins may share.
+    """
     folder = Path(folder).absolute()
     (folder / "tmp").mkdir(parents=True, exist_ok=True)
     python = tool_python(MINISTACK)
@@ -133,8 +138,10 @@ def running(folder, account_concurrency=1000):
         "LOG_LEVEL": "WARNING",
         "LAMBDA_ACCOUNT_CONCURRENCY": str(account_concurrency),
     }
+    (unpacked := unpacked or folder / "unpacked").mkdir(exist_ok=True)
+    settings = {"launchers": [*_runtimes(folder)], "quick_starts": quick_starts, "unpacked": unpacked}
     # -P: this folder's modules must not shadow ministack's imports.
-    command = [python, "-P", Path(__file__).with_name("aws_server.py"), *_runtimes(folder)]
+    command = [python, "-P", Path(__file__).with_name("aws_server.py"), json.dumps(settings, default=str)]
     log = folder / "ministack.log"
     with log.open("ab") as output:
         server = subprocess.Popen(

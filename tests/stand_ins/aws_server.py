@@ -1,11 +1,13 @@
-"""Runs in ministack's environment: `aws_server.py LAUNCHER...`, one launcher for each Python runtime.
+"""Runs in ministack's environment: `aws_server.py SETTINGS`, which `aws.running` gives as JSON.
 
 Brings ministack closer to AWS where a deployment can tell, and adds the controls under /_stand_in/.
 """
 
 import asyncio
 import collections
+import contextlib
 import contextvars
+import fcntl
 import functools
 import hashlib
 import json
@@ -35,7 +37,9 @@ FORBIDDEN_URL = (
 )
 RAW_TARGET = "x-stand-in-target"
 
-launchers = {Path(path).name: path for path in sys.argv[1:]}
+settings = json.loads(sys.argv[1])
+launchers = {Path(path).name: path for path in settings["launchers"]}
+unpacked = Path(settings["unpacked"])
 faults = types.SimpleNamespace(store_failures=0, repeated_messages=0, dice=random.Random(0))
 invocations = collections.deque(maxlen=200_000)
 calls = {"deployer": collections.Counter(), "function": collections.Counter()}
@@ -44,7 +48,7 @@ organization = types.SimpleNamespace(forbids_public_urls=False)
 network = types.SimpleNamespace(latency=0)
 recent_requests = collections.deque(maxlen=10 * int(os.environ["LAMBDA_ACCOUNT_CONCURRENCY"]))
 lists_all_stacks = contextvars.ContextVar("lists_all_stacks", default=False)
-unpacking = threading.Lock()
+cold_starts = collections.defaultdict(lambda: threading.Semaphore(2))
 
 
 class Refusal(BaseException):
@@ -81,20 +85,51 @@ def do_not_wait_for_output(original, worker):
     return original(worker, first_line_wait=0.002)
 
 
-class CachedZip(zipfile.ZipFile):
+class CachedZip(contextlib.nullcontext):
     """Unpacks once and keeps file modes. AWS does that before an instance starts, and bills none of it."""
 
+    def __init__(self, path):
+        super().__init__(self)
+        self._path = path
+
+    def namelist(self):
+        return []  # ministack would resolve each name, for every instance.
+
     def extractall(self, path):
-        cache = Path(tempfile.gettempdir(), hashlib.sha256(Path(self.filename).read_bytes()).hexdigest())
-        with unpacking:
+        with open(self._path, "rb") as content:
+            cache = unpacked / hashlib.file_digest(content, "sha256").hexdigest()
+        with open(f"{cache}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             if not cache.exists():
-                cache.mkdir()
-                for member in self.infolist():
-                    os.chmod(self.extract(member, cache), member.external_attr >> 16 & 0o777 or 0o644)
+                with zipfile.ZipFile(self._path) as archive:
+                    partial = tempfile.mkdtemp(dir=unpacked)
+                    for member in archive.infolist():
+                        os.chmod(
+                            archive.extract(member, partial), member.external_attr >> 16 & 0o777 or 0o644
+                        )
+                os.chmod(partial, 0o755)
+                os.rename(partial, cache)
         subprocess.run(["cp", "-Rl", f"{cache}/.", path], check=True)
 
 
 lambda_runtime.zipfile = types.SimpleNamespace(**vars(zipfile) | {"ZipFile": CachedZip})
+
+
+@around(lambda_svc, "acquire_worker")
+def spare_cold_starts(original, name, config, *args, **options):
+    """While two gateways start, further requests wait for any that is free. On AWS each would start one."""
+    if not settings["quick_starts"] or role_of(config) != "gateway":
+        return original(name, config, *args, **options)
+    while not (starts := cold_starts[name]).acquire(timeout=0.02):
+        if (found := original(name, config, *args, **options, max_concurrency=1))[0]:
+            return found
+    try:
+        worker, reason = original(name, config, *args, **options)
+        with contextlib.suppress(RuntimeError):  # The invocation tries again, and reports it.
+            lambda_runtime.ensure_spawned(worker)
+        return worker, reason
+    finally:
+        starts.release()
 
 
 @around(lambda_svc, "_build_function_url_event")

@@ -123,7 +123,11 @@ class Container:
             self._log(f"Runner failed with exit code: {code}\n")
 
     def _prepare(self, image):
-        copy_tree(image.root, self.root)
+        # No test's task edits a file of its image.
+        links = (
+            self.cloud.options.quick_starts and image.root.stat().st_dev == self.cloud.folder.stat().st_dev
+        )
+        copy_tree(image.root, self.root, *(["--link"] if links else []))
         for folder in ("root", "tmp"):
             (self.root / folder).mkdir(exist_ok=True)
         for mount_id in self.definition.mount_ids:

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -13,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 # The interpreter and C libraries read these, unseen by `os.environ`.
-_READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "TZ", "SSL_")
+_READ_AT_START = re.compile("PYTHON(?!_VERSION)|LANG|LC_|LD_|TZ|SSL_")
 
 
 class Parent:
@@ -40,7 +41,7 @@ class Parent:
 
     def suits(self, env):
         """Whether a fresh process with these variables would have started and imported as this one did."""
-        read_at_start = (name for name in env | self._env if name.startswith(_READ_AT_START))
+        read_at_start = (name for name in env | self._env if _READ_AT_START.match(name))
         return all(env.get(name) == self._env.get(name) for name in (*read_at_start, *self._read_by_imports))
 
     def fork(self, code, argv, *, env, cwd, stdin, stdout, stderr):
