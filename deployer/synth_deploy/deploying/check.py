@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from synth_deploy.common.errors import CheckError
+from synth_deploy.common.overlap import in_background
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.contract import routes
 from synth_deploy.contract.client import TaskClient, TaskError, UnreachableError, rollout_route
@@ -61,18 +62,21 @@ class Check:
             ask_again=self._is_not_ready,
         )
 
-    def run(self) -> CheckResult:
+    def run(self, calls_run_apart: bool) -> CheckResult:
+        """Two imports must give the same rows: those of two inspections, or of one and the trial."""
+        has_trial = self._settings.check
         with self._explained():
             self._reporter.detail("starting the task")
-            found = self._inspect(BEFORE_A_TRIAL if self._settings.check else "")
+            second = in_background(self._inspect) if calls_run_apart else None
+            found = self._inspect(BEFORE_A_TRIAL if has_trial and not second else "")
             answers, rows = found["answers"], found["rows"]
             findings = CheckResult(self._copies(answers), found["missing_variables"], found["one_at_a_time"])
-            if self._settings.check:
+            if second or (rows and not has_trial):
+                self._reporter.detail("comparing the rows of two imports")
+                _require_same(rows, (second.result() if second else self._inspect())["rows"])
+            if has_trial:
                 self._reporter.detail("running one trial rollout")
                 _require_same(rows, self._try(findings, answers.get("first_row")))
-            elif rows:
-                self._reporter.detail("comparing the rows of two imports")
-                _require_same(rows, self._inspect()["rows"])
             return findings
 
     def run_again(self, missing_variables: list[str]) -> None:
@@ -99,7 +103,7 @@ class Check:
         return copies
 
     def _try(self, findings: CheckResult, first_row: Json | None) -> Json:
-        """Gives the digests of the rows that the trial's own import of the task has."""
+        """Gives the digests of the rows that the trial's import of the task has."""
         copies, revision = findings.routes, self._revision
         seed_prompt = section(section(copies, "/program"), "seed_candidate")
         task, row = task_name(section(copies, "/task_info")), self._row(copies.get("/taskset"), first_row)

@@ -146,7 +146,7 @@ class _Deploy:
             stored: Description | None = description
             check.run_again(description.missing_variables)  # A trial costs money, and it has had its own.
         else:
-            stored, found = None, check.run()
+            stored, found = None, check.run(self.platform.calls_run_apart)
             revision = sized(
                 revision, settings, self.platform.capacity(), found.trial, bool(found.one_at_a_time)
             )

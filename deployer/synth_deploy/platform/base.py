@@ -131,6 +131,8 @@ class Platform(ABC):
     account_settings: ClassVar[frozenset[str]] = frozenset({"profile", "region"})
     queue_limit: ClassVar[float] = Timing.queue_limit
     """As in its backend's `Timing`."""
+    calls_run_apart: ClassVar[bool] = False
+    """True if no worker has two direct calls at once. The check's two imports can then overlap."""
 
     def __init__(self, settings: Settings) -> None:
         self.configure(settings)
