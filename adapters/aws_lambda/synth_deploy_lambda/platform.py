@@ -224,7 +224,7 @@ class LambdaPlatform(Platform):
     def store(self, name: str) -> Iterator[DynamoStore]:
         with refusals():
             client, names = self._account.client, self._account.names(name)
-            yield DynamoStore(client, Table.of_rollouts(client, names.stack + ROLLOUTS_TABLE, names.bucket))
+            yield DynamoStore(Table.of_rollouts(client, names.stack + ROLLOUTS_TABLE, names.bucket))
 
     def scan(self, name: str, prefixes: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
         with self.store(name) as store:

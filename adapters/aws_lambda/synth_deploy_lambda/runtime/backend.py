@@ -34,7 +34,7 @@ class LambdaBackend(Backend):
     def __init__(self, only: Revision | None = None) -> None:
         """`only` is the one revision of a stack that synth-deploy does not manage."""
         self._client = Clients()
-        self.store = DynamoStore(self._client)
+        self.store = DynamoStore(Table.here(self._client))
         self._fixed = _fixed_record(only).encode() if only else None
         # Lambda gives start-up a whole core, and a request only the function's share of one.
         self._client("dynamodb")

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from synth_deploy.runtime.worker.workspace import TaskSource
 from synth_deploy_lambda.runtime import config
 from synth_deploy_lambda.runtime.clients import Clients, process_loop
 from synth_deploy_lambda.runtime.queue_reader import QueueReader
-from synth_deploy_lambda.runtime.store import DynamoStore
+from synth_deploy_lambda.runtime.store import DynamoStore, Table
 
 # For writing the last ends before Lambda stops the invocation.
 CLOSING_SECONDS = 15
@@ -38,7 +39,7 @@ class WorkerHandler:
         self._loop = process_loop()
         self._client = client
         self._before_each = before_each
-        self._store = DynamoStore(client)
+        self._store = DynamoStore(replace(Table.here(client), zips=True))
         self._worker = Worker(
             self._store, lambda revision: asyncio.to_thread(open_task, revision), scratch=scratch()
         )

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import time
+import zlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from synth_deploy_lambda.runtime.clients import error_code
 
 # DynamoDB would take 400 KB, but bills each KB written; past this, S3 costs a tenth.
 ITEM_BYTES = 100_000
+# Up to this, an item is one KB with its key.
+_SMALL_BYTES = 800
 LINK_SECONDS = 300
 SUBMITS_INDEX = "submits"
 """Has only the jobs, by the time of their write."""
@@ -33,10 +36,17 @@ class Table:
     bucket: str
     prefix: str
     retention: int | None
+    zips: bool = False
+    """For workers only. What a gateway writes, a kept worker of an earlier release may have to read."""
 
     @classmethod
     def of_rollouts(cls, client: Callable[[str], Any], name: str, bucket: str) -> Self:
         return cls(client, name, bucket, config.ROLLOUTS_PREFIX, RETENTION_SECONDS)
+
+    @classmethod
+    def here(cls, client: Callable[[str], Any]) -> Self:
+        """This function's rollouts."""
+        return cls.of_rollouts(client, config.required(config.TABLE), config.required(config.BUCKET))
 
     @classmethod
     def of_documents(cls, client: Callable[[str], Any], name: str, bucket: str) -> Self:
@@ -142,12 +152,14 @@ class Table:
             return bytes(
                 self.client("s3").get_object(Bucket=self.bucket, Key=item["s3_key"]["S"])["Body"].read()
             )
-        return bytes(item["content"]["B"])
+        return zlib.decompress(item["zipped"]["B"]) if "zipped" in item else bytes(item["content"]["B"])
 
     def _stored(self, key: str, value: bytes) -> Item:
         item = _id(key)
         if len(value) > ITEM_BYTES:
             item["s3_key"] = {"S": self._upload(key, value, ContentType="application/json")}
+        elif self.zips and len(value) > _SMALL_BYTES:
+            item["zipped"] = {"B": zlib.compress(value)}
         else:
             item["content"] = {"B": value}
         if key.startswith(Job.PREFIX):
@@ -170,10 +182,8 @@ class Table:
 
 
 class DynamoStore(Store):
-    def __init__(self, client: Callable[[str], Any], table: Table | None = None) -> None:
-        self.table = table or Table.of_rollouts(
-            client, config.required(config.TABLE), config.required(config.BUCKET)
-        )
+    def __init__(self, table: Table) -> None:
+        self.table = table
 
     async def get(self, key: str) -> bytes | None:
         return await asyncio.to_thread(self.table.get, key)
