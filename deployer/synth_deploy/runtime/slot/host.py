@@ -76,7 +76,7 @@ def main() -> None:
                 os.close(fd)
             control.sendall(wire.frame({"pid": pid}))
     shutil.rmtree(os.path.dirname(tmp), ignore_errors=True)
-    processes.kill_tree(os.getpid(), config["marker"])
+    processes.kill_trees({os.getpid(): config["marker"]})
 
 
 def _spare_the_forks() -> None:

@@ -77,16 +77,17 @@ def wants_a_core(pid: int) -> bool:
     return any(each.rpartition(b") ")[2].startswith(b"R") for each in threads)
 
 
-def kill_tree(leader: int, marker: str) -> None:
-    """End a process group's leader and all that it started, even what left the group or lost its parent."""
+def kill_trees(markers: dict[int, str]) -> None:
+    """End these leaders of groups and all that they started, even what left the group or lost its parent."""
     ended = {os.getpid()}
-    while victims := _family(leader, marker) - ended:
+    while victims := _family(markers) - ended:
         for pid in victims:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         ended |= victims
-    with suppress(OSError):
-        os.killpg(leader, signal.SIGKILL)
+    for leader in markers:
+        with suppress(OSError):
+            os.killpg(leader, signal.SIGKILL)
 
 
 def usage() -> tuple[float, float, float]:
@@ -95,7 +96,7 @@ def usage() -> tuple[float, float, float]:
     unit = 2**20 if sys.platform == "darwin" else 2**10
     cpu = own.ru_utime + own.ru_stime + reaped.ru_utime + reaped.ru_stime
     theirs = reaped.ru_maxrss / unit
-    for pid in _family(os.getpid(), os.environ[MARKER_VARIABLE]) - {os.getpid()}:
+    for pid in _family({os.getpid(): os.environ[MARKER_VARIABLE]}) - {os.getpid()}:
         if fields := _stat(pid):
             cpu += sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
             theirs += int(fields[21]) * resource.getpagesize() / 2**20
@@ -127,12 +128,13 @@ def read(path: str) -> bytes:
         return b""
 
 
-def _family(leader: int, marker: str) -> set[int]:
-    own, nested = (os.fsencode(f"{MARKER_VARIABLE}={marker}{end}") for end in "\0/")
-    family, parents = {leader}, dict(_parents())
+def _family(markers: dict[int, str]) -> set[int]:
+    """`markers` has each leader's. A process below it has the same one, or one that is nested in it."""
+    folders = tuple(os.fsencode(f"{marker}/") for marker in markers.values())
+    family, parents = set(markers), dict(_parents())
     for pid in parents:
-        environment = read(f"/proc/{pid}/environ")
-        if own in environment or nested in environment:
+        after = (b"\0" + read(f"/proc/{pid}/environ")).partition(f"\0{MARKER_VARIABLE}=".encode())[2]
+        if (after.partition(b"\0")[0] + b"/").startswith(folders):
             family.add(pid)
     while more := {pid for pid, parent in parents.items() if parent in family} - family:
         family |= more

@@ -100,6 +100,7 @@ class Sharing:
     def end_import(self) -> None:
         self._watching = 0
         self._reads.settle()
+        self._reads.forget()  # Now, and not in each fork, which would have to copy the pages to free them.
 
     def begin_slot(self, own_folder: str) -> None:
         self._watching, self._own_folder = os.getpid(), own_folder

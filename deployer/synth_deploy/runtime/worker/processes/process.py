@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -12,13 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from synth_deploy.runtime.slot import wire
-from synth_deploy.runtime.slot.processes import kill_tree
+from synth_deploy.runtime.slot.processes import kill_trees
 from synth_deploy.runtime.worker.errors import AttemptError
 from synth_deploy.runtime.worker.run import Run
 
 _LONGEST_LINE = 64 * 1024
 
 Log = Callable[[str], None]
+
+_doomed: deque[tuple[int, str]] = deque()
+_killing = threading.Lock()
+
+
+def _kill_the_doomed() -> None:
+    """Finding a tree reads all of /proc, so processes that stop together share one search."""
+    with _killing:
+        if markers := dict(_doomed.popleft() for _ in range(len(_doomed))):
+            kill_trees(markers)
 
 
 class Process:
@@ -97,7 +108,8 @@ class Process:
                 self._writer.write_eof()
                 await asyncio.wait_for(self._reader.read(), grace)
         if self.pid:
-            await asyncio.to_thread(kill_tree, self.pid, str(self.marker))
+            _doomed.append((self.pid, str(self.marker)))
+            await asyncio.to_thread(_kill_the_doomed)
         code = await self.reap() if self.reap else None
         self._drain()
         self._emit(self._partial)
