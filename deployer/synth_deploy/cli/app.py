@@ -1,6 +1,7 @@
 """The commands, with the examples that their help shows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -12,7 +13,6 @@ from synth_deploy.cli.help import Command, Group
 from synth_deploy.cli.operate.changes import down, rollback, token
 from synth_deploy.cli.operate.inspection import logs, ls, status
 from synth_deploy.cli.operate.rollouts import rollouts
-from synth_deploy.cli.optimize import session
 from synth_deploy.cli.optimize.evaluate import evaluate
 from synth_deploy.cli.start.doctor import doctor
 from synth_deploy.cli.start.init import init
@@ -33,19 +33,26 @@ def create_app(only: str = "") -> typer.Typer:
     )
     app.callback()(_root)
 
+    commands: dict[str, Callable[[], object]] = {}
+
     def add(
-        panel: str, name: str, command: Callable[..., None], *examples: str, help: str | None = None
+        panel: str,
+        name: str,
+        make: Callable[[], Callable[..., None]],
+        *examples: str,
+        help: str | None = None,
     ) -> None:
         epilog = "\n".join(f"{name} {example}".rstrip() for example in examples)
-        app.command(name, cls=Command, help=help, epilog=epilog, rich_help_panel=panel)(command)
+        register = app.command(name, cls=Command, help=help, epilog=epilog, rich_help_panel=panel)
+        commands[name] = lambda: register(make())
 
-    add(START, "init", init, "mytask", "mytask --template classifier")
-    add(START, "doctor", with_account(doctor), "", "http://127.0.0.1:8000", "mytask")
+    add(START, "init", lambda: init, "mytask", "mytask --template classifier")
+    add(START, "doctor", partial(with_account, doctor), "", "http://127.0.0.1:8000", "mytask")
     for platform in platform_names():
         add(
             DEPLOY,
             platform,
-            with_settings(deploy, platform=platform),
+            partial(with_settings, deploy, platform=platform),
             "task.py",
             "task.py:container --secret OPENAI_API_KEY --concurrency 64",
             "task.py --model openai/gpt-4o-mini --optimize",
@@ -56,19 +63,19 @@ def create_app(only: str = "") -> typer.Typer:
     add(
         DEPLOY,
         "run",
-        with_settings(run, session=False),
+        partial(with_settings, run, session=False),
         "modal task.py -- synth-optimizers gepa run --config gepa.toml",
         "lambda task.py -- python optimize.py --url {url}",
     )
-    add(DEPLOY, "build", with_settings(build, session=False), "lambda task.py --out dist")
-    add(DEPLOY, "policy", policy, "lambda")
-    add(OPERATE, "ls", with_account(ls), "", "--on lambda --region eu-west-1")
-    add(OPERATE, "status", with_account(status), "mytask")
-    add(OPERATE, "logs", with_account(logs), "mytask --follow", "mytask --rollout ID --since 2d")
+    add(DEPLOY, "build", partial(with_settings, build, session=False), "lambda task.py --out dist")
+    add(DEPLOY, "policy", lambda: policy, "lambda")
+    add(OPERATE, "ls", partial(with_account, ls), "", "--on lambda --region eu-west-1")
+    add(OPERATE, "status", partial(with_account, status), "mytask")
+    add(OPERATE, "logs", partial(with_account, logs), "mytask --follow", "mytask --rollout ID --since 2d")
     add(
         OPERATE,
         "rollouts",
-        with_account(rollouts),
+        partial(with_account, rollouts),
         "mytask --state failed",
         "mytask --session ID --row test --max-reward 0",
         "mytask show ID",
@@ -76,20 +83,26 @@ def create_app(only: str = "") -> typer.Typer:
         "mytask export --out rollouts.jsonl",
         "mytask export --out failures.csv --max-reward 0",
     )
-    add(OPERATE, "token", with_account(token), "mytask", "mytask --rotate", "mytask --url")
-    add(OPERATE, "rollback", with_account(rollback), "mytask", "mytask REVISION")
-    add(OPERATE, "down", with_account(down), "mytask", "mytask --on modal --yes")
+    add(OPERATE, "token", partial(with_account, token), "mytask", "mytask --rotate", "mytask --url")
+    add(OPERATE, "rollback", partial(with_account, rollback), "mytask", "mytask REVISION")
+    add(OPERATE, "down", partial(with_account, down), "mytask", "mytask --on modal --yes")
     add(
         "Optimize",
         "eval",
-        with_settings(evaluate, session=False),
+        partial(with_settings, evaluate, session=False),
         "task.py",
         "mytask --prompt seed --prompt mine.txt",
         "mytask --prompt mine.txt --min-reward 0.8",
     )
+    if only in commands:
+        commands[only]()
+        return app
+    for register in commands.values():
+        register()
+
+    from synth_deploy.cli.optimize import session
+
     app.add_typer(session.app, name="session", rich_help_panel="Optimize")
-    if wanted := [each for each in app.registered_commands if each.name == only]:
-        app.registered_commands, app.registered_groups = wanted, []
     return app
 
 

@@ -83,8 +83,11 @@ def remember(kind: str, key: str, value: object) -> None:
 
 
 def sweep() -> None:
-    """Drop the entries that have gone unused the longest, until the rest fit the limit."""
+    """Once an hour, drop the entries that have gone unused the longest, until the rest fit the limit."""
     now, room = time.time(), _limit()
+    if (swept := cache_dir("sweeps") / str(room)).exists() and now - swept.stat().st_mtime < _IN_USE_SECONDS:
+        return
+    swept.touch()
     entries = []
     for kind in filter(Path.is_dir, cache_dir().iterdir()):
         if kind.name == "resolutions":  # These are tiny, and losing one would upgrade packages.

@@ -2,12 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1)]
 
 
 class SessionSettings(BaseModel):
+    model_config = ConfigDict(defer_build=True)  # Most commands need only its subclass.
+
     session: bool = True
     runner: Literal["platform", "here"] | None = None
     proposer_model: str | None = None
