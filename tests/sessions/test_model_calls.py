@@ -83,6 +83,16 @@ def test_before_spending_the_deploy_names_its_defaults_the_model_that_ran_and_th
     assert "Estimated cost of the whole budget: $0.0015 to $0.20 for the task" in said
 
 
+def test_the_estimate_is_for_the_session_s_model_if_the_trial_obeyed(deployed, tmp_path):
+    site, flags = deployed.site, ("--env", f"MODEL_URL={deployed.provider.url}", "--secret", "DATABASE_URL")
+    task = copy_task("routing", write_files(tmp_path, {"requirements.txt": "fastapi"}))
+    obeying = site.deploy(task, *flags, "--model", "openai/gpt-4o")
+    flags = ("--model", "openai/dear", "--price", "dear=1000,1000", "--max-rollouts", 100)
+    said = " ".join(site.run("session", "create", obeying.name, "--on", "local", *flags).stderr.split())
+    site.clean_up(keep=1)
+    assert "trial ran with gpt-4o" in said and "$0.90 to $200.90 for the task" in said
+
+
 def test_the_proposer_learns_from_transcripts_alone_and_sees_no_secret(deployed, optimize):
     results = last_line(optimize())
     assert results["seed_prompt"]["candidate"] == {"system": "Route it. Know refund."}

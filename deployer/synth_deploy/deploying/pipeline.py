@@ -152,7 +152,13 @@ class _Deploy:
             )
             revision = replace(revision, checked=True, tried=found.trial is not None)
             sharing = explained(revision, settings, found.trial, found.one_at_a_time)
-            description = Description(found.routes, found.trial_usage, found.missing_variables, sharing)
+            description = Description(
+                found.routes,
+                found.trial_usage,
+                found.missing_variables,
+                sharing,
+                trial_model=settings.policy["model"],
+            )
         description = replace(description, deployed_with=asdict(self._kept))
         self._reporter.note(description.sharing)
         if self.platform.written_files(self._name) is None:

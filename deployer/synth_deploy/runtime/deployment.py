@@ -102,6 +102,8 @@ class Description:
     """How its rollouts run beside each other, and why."""
     deployed_with: dict[str, Any] = field(default_factory=dict)
     """Its settings, in the form that `synth_deploy.deploying.kept` has them."""
+    trial_model: str = ""
+    """The policy that the trial was asked to use. Empty if an earlier release ran it."""
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, **vars(self)}).encode()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
+from typing import cast
 from urllib.parse import urlsplit
 
 from synth_deploy.contract.model_calls import ModelUsage
@@ -28,9 +29,16 @@ _EXAMPLES, _MOST_EXAMPLE_TOKENS = 14, 1000
 
 def cost_remarks(request: SessionRequest, plan: Plan, checked: Description) -> Iterator[str]:
     """What to say before anything is spent. A limit in dollars that cannot be kept is refused."""
-    trial, asked = checked.trial_usage, plan.model
+    trial, asked = checked.trial_usage, checked.trial_model or plan.model
     if ran := other_models(asked, [each["model"] for each in trial]):
         yield f"The task's trial called {ran}, not {asked}. It may ignore the session's model."
+    elif trial and not is_same_model(plan.model, asked):
+        yield f"The task's trial ran with {asked}. The estimate assumes that it uses {plan.model}."
+        instead = {"model": plan.model, "host": _host(request.policy)}
+        trial = [
+            cast(ModelUsage, each | instead) if is_same_model(asked, each["model"]) else each
+            for each in trial
+        ]
     if not (trial or plan.max_cost) or not find_spec("genai_prices"):
         return
     prices, proposals = plan.price_list, _proposals(request, plan, trial)
