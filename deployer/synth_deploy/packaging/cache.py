@@ -99,10 +99,11 @@ def sweep() -> None:
                     entries.append((unused, _size(found), found.path))
                 elif unused > _ABANDONED_SECONDS:
                     _remove(found.path)
-    for unused, size, path in sorted(entries):
+    for _, size, path in sorted(entries):
         room -= size
-        if room < 0 and unused > _IN_USE_SECONDS:
-            _remove(path)
+        with suppress(OSError):  # Its date is read again, since another run may just have found it.
+            if room < 0 and now - os.stat(path).st_mtime > _IN_USE_SECONDS:
+                _remove(path)
 
 
 def _path(kind: str, key: str) -> Path:

@@ -90,8 +90,13 @@ def _spare_the_forks() -> None:
 def _rare_collections() -> Iterator[None]:
     """An import makes many objects and little garbage, so collecting as usual only slows a cold start."""
     usual = gc.get_threshold()
-    gc.set_threshold(*(rare := (100_000, *usual[1:])))
+    gc.set_threshold(*(rare := (500_000, *usual[1:])))
     yield
+    if (
+        not gc.get_freeze_count()
+    ):  # This ages all that was made, so that the next collection need not walk it.
+        gc.freeze()
+        gc.unfreeze()
     if gc.get_threshold() == rare:  # Otherwise the task has chosen its own.
         gc.set_threshold(*usual)
 
