@@ -18,7 +18,10 @@ from tests.support.harness import COMMAND, ROOT, eventually, write_files
 AT_ONCE, WAIT_SECONDS, WORKER_GB = 64, 2, 2
 PEER = "an invocation each"
 WAITS, STORE = "workers that only wait", "store, queue and logs"
-TARGETS = (Target("Lambda's bill for a session", "bill", "$", (PEER,), Better(10), {WAITS: 1, STORE: 1}),)
+LEAST_STORE = "for each rollout, four KB written, four reads and a message"
+TARGETS = (
+    Target("Lambda's bill for a session", "bill", "$", (PEER,), Better(10), {WAITS: 1, LEAST_STORE: 1}),
+)
 
 # List prices in dollars, for US East and x86, without free tiers
 GB_SECOND, REQUEST, LOG_BYTE = 0.0000166667, 0.20e-6, 0.50 / 2**30
@@ -66,6 +69,7 @@ def measure(bench):
     bench.figures.add("rollouts in the session", "", figures.COMMAND, rollouts)
     # A worker has at most half of the slots, since Lambda caps a queue at no fewer than two.
     parts[WAITS] = rollouts * WAIT_SECONDS / (AT_ONCE / 2) * WORKER_GB * GB_SECOND
+    parts[LEAST_STORE] = rollouts * (4 * WRITE_UNIT + 4 * READ_UNIT + 2 * QUEUE_CALL)
     if parts.get("worker", 0) < parts[WAITS]:
         raise RuntimeError(f"Some invocations were not counted: {invocations}")
     for name, value in parts.items():
@@ -102,7 +106,8 @@ def _store_bill(aws, name, calls):
     pages = (page for table in tables for page in client.get_paginator("scan").paginate(TableName=table))
     items = [item for page in pages for item in page["Items"]]
     units = statistics.mean(
-        math.ceil((len(item.get("content", {}).get("B", b"")) + 100) / 1024) + ("kind" in item)  # The index
+        # A job is written to the index too.
+        math.ceil((sum(len(each.get("B", b"")) for each in item.values()) + 100) / 1024) + ("kind" in item)
         for item in items
     )
     prices = {"dynamodb:PutItem": units * WRITE_UNIT, "dynamodb": READ_UNIT, "sqs": QUEUE_CALL, "lambda": 0}

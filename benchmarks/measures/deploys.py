@@ -8,15 +8,17 @@ from benchmarks.targets import Better, Target
 
 PEERS = {"lambda": Chalice, "modal": ModalApp}
 ROLLOUT = "a warm rollout"
+# The check's two imports of the task overlap. The trial and the first result are a rollout each.
+_CHECKED = {LIBRARIES: 1, TASK: 1, ROLLOUT: 2}
+# Round trips that follow one another: taking the turn and reading the record, provisioning, writing the
+# record, the inspection, and the switch with its wait for gateways.
+# After a first deploy, the functions load the SDK too.
 _FLOORS = {
-    ("edit", "lambda"): {LIBRARIES: 1, BOTOCORE: 1, TASK: 2, ROLLOUT: 2},
-    ("edit", "modal"): {LIBRARIES: 1, MODAL_SDK: 1, TASK: 1, ROLLOUT: 2},
-    # Functions load the SDK too. On Modal, the gateway does while the worker's image is built.
-    ("first deploy", "lambda"): {LIBRARIES: 1, BOTOCORE: 3, COMPILING: 1, TASK: 2, ROLLOUT: 2},
-    ("first deploy", "modal"): {LIBRARIES: 1, MODAL_SDK: 2, COMPILING: 1, TASK: 1, ROLLOUT: 2},
+    ("edit", "lambda"): {BOTOCORE: 1, ROUND_TRIP: 3 + 3 + 1 + 4 + 7},
+    ("edit", "modal"): {MODAL_SDK: 1, ROUND_TRIP: 6 + 4 + 4 + 9 + 9},
+    ("first deploy", "lambda"): {BOTOCORE: 3, COMPILING: 1, ROUND_TRIP: 3 + 10 + 3 + 4 + 7},
+    ("first deploy", "modal"): {MODAL_SDK: 2, COMPILING: 1, ROUND_TRIP: 4 + 19 + 5 + 11 + 9},
 }
-# One after another: the lease, reading the record, the upload, the inspection and three documents' writes
-_ROUND_TRIPS = {"lambda": 2 + 1 + 1 + 4 + 3, "modal": 4 + 3 + 3 + 11 + 9}
 TARGETS = tuple(
     Target(
         f"{start.capitalize()} to first result, {platform.title()}",
@@ -24,7 +26,7 @@ TARGETS = tuple(
         "s",
         (figures.CHALICE, figures.MODAL),
         Better(2),
-        floor | {ROUND_TRIP: _ROUND_TRIPS[platform]},
+        _CHECKED | floor,
     )
     for (start, platform), floor in _FLOORS.items()
 )

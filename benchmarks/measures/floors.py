@@ -9,6 +9,7 @@ from benchmarks.environments import BOTO3, environment, pins, run, site_packages
 TASK, LIBRARIES, ROUND_TRIP = "the task's import", "Typer and pydantic", "round trip"
 BOTOCORE, MODAL_SDK, COMPILING = "botocore", "Modal's SDK", "compiling the packages"
 BUILD_LIBRARIES = "importing the libraries that a build uses"
+STATUS_LIBRARIES = "importing the libraries that `status` uses"
 _PROGRAMS = {
     LIBRARIES: "import typer, pydantic\nclass Settings(pydantic.BaseModel): name: str",
     BOTOCORE: "import botocore.session",
@@ -17,6 +18,10 @@ _PROGRAMS = {
 _PROGRAMS[BUILD_LIBRARIES] = (
     f"{_PROGRAMS[LIBRARIES]}\n"
     "import asyncio, botocore.exceptions, packaging.requirements, pathspec, platformdirs, rich.console"
+)
+_PROGRAMS[STATUS_LIBRARIES] = (
+    f"{_PROGRAMS[LIBRARIES]}\nimport sys; sys.modules['httpx._main'] = None\n"
+    "import asyncio, httpcore, httpx, platformdirs, rich.console, sqlite3"
 )
 _QUICKLY = "import gc, os; gc.disable()\n{}\nos._exit(0)"
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from benchmarks import figures, tasks
 from benchmarks.bench import in_turn, timed
 from benchmarks.environments import run
-from benchmarks.measures.floors import LIBRARIES
+from benchmarks.measures.floors import STATUS_LIBRARIES
 from benchmarks.targets import AtMostTimes, Target
 from synth_deploy.runtime.backend import SETTLE_SECONDS
 from synth_deploy_local.database import Database
@@ -18,7 +18,7 @@ FEW, HELP = "with 100 stored", "our `--help`"
 MANY = {"local": 100_000, "lambda": 1_500, "modal": 1_500}
 TARGETS = (
     Target("A full store", "full store", "s", (FEW,), AtMostTimes(1.5)),
-    Target("On `local`", "quick commands", "s", (HELP,), AtMostTimes(2), {LIBRARIES: 1}),
+    Target("On `local`", "quick commands", "s", (HELP,), AtMostTimes(2), {STATUS_LIBRARIES: 1}),
 )
 _LOG_LINES_A_SECOND = 10
 
