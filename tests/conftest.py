@@ -34,6 +34,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     Site.forks = True
+    gc.set_threshold(100_000)  # Collecting the tests makes many objects and little garbage.
     config.addinivalue_line("markers", "on(*platforms): the platforms that a test concerns")
     config.addinivalue_line(
         "markers", "loopback: needs the task to share this machine, or a stand-in's controls"

@@ -107,7 +107,7 @@ def machine():
         for library in python.parents[1].glob("lib/libpython3.12.so*"):
             shutil.copy(library, root / "python/lib")
         shutil.copytree(
-            tool_python("awslambdaric").parents[1] / "lib/python3.12/site-packages", root / "runtime"
+            tool_python("awslambdaric", "3.12").parents[1] / "lib/python3.12/site-packages", root / "runtime"
         )
         (root / "tmp").mkdir()
         (root / "tmp").chmod(0o1777)

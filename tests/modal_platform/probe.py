@@ -1,7 +1,5 @@
 """What the tests in this folder share."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 from tests.support.harness import write_files
@@ -31,7 +29,8 @@ def objects_of(site, name):
 
 def with_sdk(site, code):
     """Do something in the same workspace by hand."""
-    subprocess.run([sys.executable, "-c", f"import modal\n{code}"], env=site.env, check=True)
+    done = site.run_script(write_files(site.home, {"by_hand.py": f"import modal\n{code}"}) / "by_hand.py")
+    assert done.returncode == 0, done.stderr
 
 
 def secret(result, name):

@@ -20,7 +20,7 @@ def task(tmp_path):
     [
         (["--image", "registry.example/crashes:1"], 5, ["crashes as it starts", "encodings", "--image"]),
         (["--image", "python:3.11-slim", "--python", "3.12"], 5, ["runs Python 3.11", "--python 3.11"]),
-        (["--image", "registry.example/absent:1", "--secret", "LANG"], 4, ["could not build", "absent:1"]),
+        (["--image", "registry.example/absent:1", "--secret", "KEY"], 4, ["could not build", "absent:1"]),
         (["--apt", "Not_A_Package"], 4, ["Not_A_Package", "--apt"]),
         (["--image", "registry.example/has-python:1", "--apt", "No_Package"], 4, ["locate package No_"]),
         (["--image", "node:24", "--apt", "No_Package"], 4, ["locate package No_"]),
@@ -33,7 +33,7 @@ def test_a_worker_that_cannot_run_is_explained_and_removed(site, task, flags, st
     site.stand_in.options.registry["registry.example/crashes:1"] = {"PYTHONHOME": "/nowhere"}
     site.stand_in.options.registry["registry.example/has-python:1"] = {"PYTHON_VERSION": "3.12.4"}
     name = fresh_name()
-    done = site.run("modal", task, "--name", name, "--no-session", *flags, env={"LANG": "C.UTF-8"})
+    done = site.run("modal", task, "--name", name, "--no-session", *flags, env={"KEY": "a-secret-value"})
     assert done.returncode == status, done.stderr
     assert [words for words in said if words not in done.stderr] == [], done.stderr
     assert objects_of(site, name) == []

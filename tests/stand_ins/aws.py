@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sysconfig
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -116,7 +117,7 @@ def running(folder, account_concurrency=1000, quick_starts=False, unpacked=None)
     """
     folder = Path(folder).absolute()
     (folder / "tmp").mkdir(parents=True, exist_ok=True)
-    python = tool_python(MINISTACK)
+    python = tool_python(MINISTACK, sysconfig.get_python_version())
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -162,15 +163,15 @@ def running(folder, account_concurrency=1000, quick_starts=False, unpacked=None)
         server.communicate()
 
 
-def tool_python(requirement):
+def tool_python(requirement, version):
     """The interpreter of a cached environment that holds only this requirement."""
-    home = tool_dir(requirement.replace("==", "-"))
+    home = tool_dir(f"{requirement.replace('==', '-')}-{version}")
     python = home / "venv/bin/python"
     with FileLock(home / "lock"):
         if not (home / "ready").exists():
             uv = [find_uv_bin(), "--quiet"]
             subprocess.run(
-                [*uv, "venv", "--clear", "--python", find_python("3.12"), home / "venv"], check=True
+                [*uv, "venv", "--clear", "--python", find_python(version), home / "venv"], check=True
             )
             subprocess.run([*uv, "pip", "install", "--compile", "--python", python, requirement], check=True)
             (home / "ready").touch()
