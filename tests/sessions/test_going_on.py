@@ -43,6 +43,7 @@ def test_a_search_goes_on_from_a_session_without_paying_for_its_results_again(ma
     assert deployment.optimize().wait()["seed_prompt"]["candidate"] == first["seed_prompt"]["candidate"]
     again = deployment.optimize(start_from=Session(first["session_id"]), max_cost=1).wait()
     assert again["seed_prompt"]["candidate"] == first["best_prompt"]["candidate"]
+    assert again["usage"]["proposer_calls"] > 0
 
 
 def test_dollars_are_shown_by_model_with_the_proposer_apart(machine, task):

@@ -61,6 +61,9 @@ class Budget:
         for entry in entries.values():
             if entry.get("tries") and (entry.get("usage") or "outcome" in entry):
                 self._charge_rollout(entry.get("usage", []), entry.get("size", 0))
+            elif "outcome" in entry and max_cost is not None:
+                # An earlier session paid for it, and it shows what the next will cost.
+                self._note_price(entry["outcome"].get("usage", []), entry.get("size", 0))
             elif entry.get("usage"):
                 self.charge_proposal(entry["usage"])
 
@@ -92,7 +95,7 @@ class Budget:
             return by_count
         with self._lock:
             charged = self.rollouts - self._uncharged
-            if not self._rollout_costs:
+            if not self._recent:
                 return min(by_count, charged + _UNTIL_A_COST_IS_KNOWN)
             spare = max(self._spare_dollars(self._proposing), 0)
             return min(by_count, charged + spare / (self._rollout_cost() or 1e-12))
@@ -135,11 +138,14 @@ class Budget:
             return rollouts * self._rollout_cost() <= self._spare_dollars(proposals)
 
     def _charge_rollout(self, usage: Sequence[ModelUsage], size: int) -> None:
-        if self._max_cost is None:
-            return
-        self._rollout_costs.append(dollars := self._price(usage, self._rollout_costs))
+        if self._max_cost is not None:
+            self._rollout_costs.append(self._note_price(usage, size))
+
+    def _note_price(self, usage: Sequence[ModelUsage], size: int) -> float:
+        dollars = self._price(usage, [each.dollars for each in self._recent])
         longer = self._prices.dollars([with_longer_prompt(each, _SAMPLE_CHARACTERS) for each in usage])
         self._recent.append(_Priced(dollars, size, ((longer or dollars) - dollars) / _SAMPLE_CHARACTERS))
+        return dollars
 
     def _price(self, usage: Sequence[ModelUsage], earlier: list[float]) -> float:
         """Calls whose tokens were not counted are taken to cost what those before them did."""
@@ -152,10 +158,10 @@ class Budget:
 
     def _rollout_cost(self) -> float:
         """What the latest rollouts would have cost with the longest prompt so far, or the mean if more."""
-        if not self._rollout_costs:
+        if not self._recent:
             return 0
         grown = (each.dollars + (self._longest - each.size) * each.per_character for each in self._recent)
-        return max(fmean(self._rollout_costs), fmean(grown))
+        return max(fmean(self._rollout_costs or [0]), fmean(grown))
 
     def _spare_dollars(self, proposals: int) -> float:
         """Beside this many proposer calls. Under a tight limit, only a third of the dollars is kept back."""

@@ -52,7 +52,8 @@ class EarlierSession:
             return {}
         before = self.entries.get("task", {}).get("rows", {})
         return {
-            key: {"tries": 0, "prompt": entry["prompt"], "row": entry["row"], "outcome": entry["outcome"]}
+            key: {name: entry[name] for name in entry.keys() & {"prompt", "row", "size", "outcome"}}
+            | {"tries": 0}
             for key, entry in self._upgraded.items()
             if entry.get("row") in rows and rows[entry["row"]] == before[entry["row"]]
             if (score := stored_score(entry)) and score.reward is not None and score.revision == self.revision
