@@ -85,7 +85,8 @@ def worker_image(
         f"mkdir -p {PACKAGES}/bin && "
         f"find {PACKAGES}/bin -type f -exec sed -i '1s|^#!.*python.*|#!/usr/bin/env python|' {{}} +"
     )
-    return _with_runtime(image.env({PACKAGES_VARIABLE: PACKAGES}), runtime, scratch)
+    needed = [file for file in runtime if not file.path.startswith("synth_deploy/sessions/")]
+    return _with_runtime(image.env({PACKAGES_VARIABLE: PACKAGES}), needed, scratch)
 
 
 def _with_runtime(image: modal.Image, runtime: Sequence[SourceFile], scratch: Path) -> modal.Image:
