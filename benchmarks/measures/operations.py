@@ -15,7 +15,7 @@ from tests.support.harness import COMMAND
 
 FEW, HELP = "with 100 stored", "our `--help`"
 # A stand-in takes minutes to store 100,000, and ministack reads a whole table to answer from its index.
-MANY = {"local": 100_000, "lambda": 1_500, "modal": 1_500}
+MANY = {"local": 100_000, "lambda": 1_500, "modal": 10_000}
 TARGETS = (
     Target("A full store", "full store", "s", (FEW,), AtMostTimes(1.5)),
     Target("On `local`", "quick commands", "s", (HELP,), AtMostTimes(2), {STATUS_LIBRARIES: 1}),
