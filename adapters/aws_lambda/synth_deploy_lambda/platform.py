@@ -10,7 +10,7 @@ from pathlib import Path
 
 from synth_deploy.common.overlap import together
 from synth_deploy.common.reporter import Reporter
-from synth_deploy.packaging import Bundle, Target
+from synth_deploy.packaging import Bundle, Dependencies, SourceFile, Target
 from synth_deploy.platform.base import (
     Capacity,
     Documents,
@@ -92,7 +92,6 @@ class LambdaPlatform(Platform):
 
     def plan(self, name: str, bundle: Bundle) -> list[str]:
         fit.check_command(bundle)
-        fit.check_size(bundle)
         stack, target = PREFIX + name, bundle.target
         return [
             f"CloudFormation stack {stack}",
@@ -106,6 +105,9 @@ class LambdaPlatform(Platform):
             f"S3 bucket {stack}-*, for code and large results",
             f"SSM parameters under {parameters_path(name)}",
         ]
+
+    def check_size(self, dependencies: Dependencies, files: list[SourceFile]) -> None:
+        fit.check_size(dependencies, files)
 
     def worker_libraries(self, target: Target) -> str:
         return RuntimeFiles(target).digest

@@ -23,7 +23,7 @@ def build_release(platform: Platform, project: Project, reporter: Reporter, salt
     variables = read_variables(project)
     secrets = variables.secrets if salt else dict.fromkeys(variables.secrets, "")
     with reporter.step(f"Packaging {project.name}"):
-        bundle = package(project, platform.target(project), reporter)
+        bundle = package(project, platform.target(project), reporter, platform.check_size)
         platform.plan(project.name, bundle)
     return Release(project.name, _revision(platform, bundle, variables.env, secrets, salt), bundle, secrets)
 

@@ -1,9 +1,9 @@
 """A project, packaged for one target."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from synth_deploy.common.reporter import Reporter
@@ -43,7 +43,12 @@ class Bundle:
         copy_files(self.files, dest)
 
 
-def package(project: Project, target: Target, reporter: Reporter) -> Bundle:
+def package(
+    project: Project,
+    target: Target,
+    reporter: Reporter,
+    check_size: Callable[[Dependencies, list[SourceFile]], None],
+) -> Bundle:
     cache.sweep()
     checks.check_source(project, target)
     checks.check_working_directory(project)
@@ -64,7 +69,8 @@ def package(project: Project, target: Target, reporter: Reporter) -> Bundle:
         project = replace(project, sources=sources)
 
     reporter.detail("choosing files")
-    base, files = stage(project, choose_files(project, editable, reporter), declaration.texts)
+    chosen = choose_files(project, editable, reporter)
+    base, files = stage(project, chosen, declaration.texts, partial(check_size, dependencies))
     check_imports(project, declaration, dependencies, files, reporter)
     checks.check_command(project, target)
     checks.note_absolute_paths(project, target, reporter)

@@ -16,7 +16,7 @@ from synth_deploy.runtime.timing import Timing
 
 if TYPE_CHECKING:
     from synth_deploy.common.reporter import Reporter
-    from synth_deploy.packaging import Bundle, Target
+    from synth_deploy.packaging import Bundle, Dependencies, SourceFile, Target
     from synth_deploy.project.project import Project
     from synth_deploy.project.settings import Settings
     from synth_deploy.runtime.backend import Store
@@ -214,6 +214,10 @@ class Platform(ABC):
     @abstractmethod
     def logs(self, name: str, query: LogQuery, follow: bool) -> Iterator[LogLine]:
         """What the gateway and workers printed, oldest first."""
+
+    def check_size(self, dependencies: Dependencies, files: list[SourceFile]) -> None:
+        """Refuse a task that is too large, before its files are read."""
+        return
 
     def worker_libraries(self, target: Target) -> str:
         """Changes with the libraries that a worker ships, so that upgrading one makes a new revision."""

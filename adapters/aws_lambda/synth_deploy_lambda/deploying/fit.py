@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from synth_deploy.common.errors import PackagingError, UsageError
-from synth_deploy.packaging import Bundle, SourceFile
+from synth_deploy.packaging import Bundle, Dependencies, SourceFile
 from synth_deploy_lambda.deploying.account import OWNER_TAG
 from synth_deploy_lambda.deploying.template import WORKER_SECONDS
 from synth_deploy_lambda.settings import LambdaSettings
@@ -51,8 +51,8 @@ def check_settings(settings: LambdaSettings, timeout: float) -> None:
             )
 
 
-def check_size(bundle: Bundle) -> None:
-    sizes = bundle.dependencies.sizes() | {file.path: file.size for file in bundle.files}
+def check_size(dependencies: Dependencies, files: list[SourceFile]) -> None:
+    sizes = dependencies.sizes() | {file.path: file.size for file in files}
     if (total := sum(sizes.values())) > MAX_UNPACKED_BYTES:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:10]
         raise PackagingError(

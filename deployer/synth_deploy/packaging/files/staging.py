@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from synth_deploy.packaging.files.selection import Selection
@@ -21,13 +21,20 @@ _MANIFEST = re.compile(
 
 
 def stage(
-    project: Project, selection: Selection, declaring: Collection[Path]
+    project: Project,
+    selection: Selection,
+    declaring: Collection[Path],
+    check: Callable[[list[SourceFile]], None],
 ) -> tuple[Path, list[SourceFile]]:
-    """The folder that the bundle starts at, and its files. `declaring` may hold an index's login."""
+    """The folder that the bundle starts at, and its files. `declaring` may hold an index's login.
+
+    `check` may refuse the files before any is read.
+    """
     filled = {os.path.dirname(path) for path in selection.chosen}
     roots = [os.path.normpath(project.root / each) for each in project.spec.paths]
     base = Path(os.path.commonpath([project.root, project.cwd, *roots, *filled, *selection.folders]))
-    files = [_as_shipped(file, declaring) for file in selection.files(base)]
+    check(originals := list(selection.files(base)))
+    files = [_as_shipped(file, declaring) for file in originals]
     left_out = [
         {
             "path": os.path.relpath(path, base),
