@@ -121,7 +121,7 @@ class LifecycleMachine(RuleBasedStateMachine):
             return
         assert not had_ended, "it ran after its end"
         if end := self.end(rollout_id):  # A terminate may cross the first claim, and the worker then stops.
-            assert (end.success_status, claim.attempt.number) == (Outcome.terminated().success_status, 1)
+            assert (end.status, claim.attempt.number) == ("terminated", 1)
         earlier = [run for run in self.world.runs if run.rollout_id == rollout_id]
         assert claim.attempt.number not in [run.number for run in earlier]
         for run in earlier:
@@ -245,3 +245,19 @@ TestLifecycle.settings = settings(
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
+
+
+def test_a_first_claim_that_is_answered_late_does_not_run_after_the_result():
+    machine = LifecycleMachine()
+    machine.submit("a", 1)
+    machine.one_races_ahead(0, 100)
+    machine.deliver(0, "returns", copies=1)
+    # It reads the job, its claim takes effect, and it finds no end. It has yet to ask about its claim again.
+    machine.go_on([(0, "works"), (0, "loses its reply"), (0, "works")])
+    machine.time_passes(31)
+    machine.store.stepping = False
+    machine.deliver(0, "returns", copies=1)
+    assert machine.end("a").has_result
+    machine.go_on([(0, "works")])
+    assert [run.number for run in machine.world.runs] == [2]
+    machine.teardown()
