@@ -81,14 +81,14 @@ def pytest_collection_finish():
 def stand_ins(request, tmp_path_factory):
     """Starts each stand-in when it is first asked for."""
     started, base = {}, tmp_path_factory.getbasetemp()
-    of_the_run = base.parent if hasattr(request.config, "workerinput") else base
+    unpacked = (base.parent if hasattr(request.config, "workerinput") else base) / "unpacked"
+    unpacked.mkdir(exist_ok=True)
     with ExitStack() as stack:
 
         def get(platform):
             if platform not in started:
                 folder = tmp_path_factory.mktemp(platform)
-                options = {"unpacked": of_the_run / "unpacked"} if platform == "lambda" else {}
-                cloud = stand_in(platform, folder, quick_starts=True, **options)
+                cloud = stand_in(platform, folder, quick_starts=True, unpacked=unpacked)
                 started[platform] = stack.enter_context(cloud)
             return started[platform]
 

@@ -11,8 +11,13 @@ pytestmark = ON_THE_STAND_IN
 
 
 def submit_all(deployed, count, **body):
+    return submit_each(deployed, [body] * count)
+
+
+def submit_each(deployed, bodies):
+    """Several at once, since the rollouts that have started slow the stand-in while they wait."""
     with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(lambda _: deployed.submit(**body), range(count)))
+        return list(pool.map(lambda body: deployed.submit(**body), bodies))
 
 
 def test_two_invocations_carry_thirty_two_rollouts_at_once(site, tmp_path):
@@ -55,7 +60,7 @@ def test_a_redeploy_leaves_a_worker_the_descriptors_for_all_its_slots(site, tmp_
         for version in ("first", "second"):
             deployed = site.deploy(project(tmp_path / "task", version), "--name", name, *flags)
             started, gate = [tmp_path / f"{version}-{index}" for index in range(64)], tmp_path / version
-            ids = [deployed.submit(touch=str(path), until=str(gate)) for path in started]
+            ids = submit_each(deployed, [{"touch": str(path), "until": str(gate)} for path in started])
             try:
                 eventually(lambda started=started: all(path.exists() for path in started))
             finally:

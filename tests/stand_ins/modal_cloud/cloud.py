@@ -38,6 +38,8 @@ class Options:
     """Where built images are kept, if not with those of earlier runs."""
     quick_starts: bool = False
     """Saves CPU time in ways that Modal does not, so it is for tests and not for benchmarks."""
+    unpacked: Path | None = None
+    """Where quick starts keep compiled mounts, which several clouds may share."""
     variables: dict = field(default_factory=dict)
     """Given to every container that starts."""
     latency: float = 0

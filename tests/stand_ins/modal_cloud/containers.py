@@ -155,7 +155,7 @@ class Container:
             self.cloud.files.unpack(mount_id, folder)
             subprocess.run([find_python(python), "-Im", "compileall", "-qq", folder])
 
-        return cached(f"{mount_id}-{python}", make, self.cloud.folder)
+        return cached(f"{mount_id}-{python}", make, self.cloud.options.unpacked or self.cloud.folder)
 
     def _environment(self, image, url):
         env = {name: relocate(value, self.root) for name, value in image.env.items()}
