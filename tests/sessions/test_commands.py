@@ -31,7 +31,7 @@ def test_a_session_shows_its_budget_and_waits_to_be_asked(machine, task):
 
 
 def test_prompts_stay_text_in_the_terminal(machine, start, task, model):
-    model.answer = appending(f"Know login. {HOSTILE}")
+    model.answer = appending(f"{HOSTILE} Know login.")
     session = start(task, gepa={"generations": 1})
     session.wait()
 

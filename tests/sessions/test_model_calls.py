@@ -117,7 +117,10 @@ def test_mipro_takes_demonstrations_from_good_rollouts(deployed, optimize):
     deployed.proposer.answer = stand_in_model.instruction_in
     flags = ("--algorithm", "mipro", "--candidates", 1, "--population", 2, "--max-rollouts", 60)
     results = last_line(optimize(*flags))
-    assert "Input: A ticket about refund\nOutput: refund" in results["best_prompt"]["candidate"]["system"]
+    best = results["best_prompt"]["candidate"]["system"]
+    shown = re.findall(r"Input: A ticket about (\w+)\nOutput: (.+)", best)
+    assert shown
+    assert all(topic == answer for topic, answer in shown)
     assert results["heldout"]["best_reward"] == 1
 
 
@@ -139,7 +142,9 @@ def test_a_fault_of_the_provider_pauses_the_session_and_becomes_no_reward(deploy
 
 def test_max_cost_holds_and_leaves_room_for_the_verdict(deployed, optimize):
     def pedantic(question):
-        return f"{read_the_transcripts(question)} Note {len(deployed.proposer.questions)}."
+        """It never learns one rule, so only the limit ends the search."""
+        learned = read_the_transcripts(question).replace(" Know crash.", "")
+        return f"{learned} Note {len(deployed.proposer.questions)}."
 
     deployed.proposer.answer = pedantic
     each = (TOKENS_IN + TOKENS_OUT) / 100
@@ -149,7 +154,7 @@ def test_max_cost_holds_and_leaves_room_for_the_verdict(deployed, optimize):
     cost = results["usage"]["cost"]
     assert cost["task"][0]["dollars"] == pytest.approx(each * len(deployed.provider.requests))
     assert 3 < cost["dollars"] <= 4
-    assert (results["heldout"]["rows"], results["heldout"]["best_reward"]) == (4, 1)
+    assert (results["heldout"]["rows"], results["heldout"]["best_reward"]) == (4, 0.75)
 
     refused = optimize("--max-cost", 4, "--proposer-model", "openai/unheard-of")
     assert refused.returncode and "unheard-of has no known price" in " ".join(refused.stderr.split())

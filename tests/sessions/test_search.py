@@ -6,18 +6,39 @@ import pytest
 
 from benchmarks.search import gepa_peer, ours
 from benchmarks.search.simulated import VARIANTS, Simulated
+from synth_deploy.sessions.engine.rollouts.runner import candidate_id
 from synth_deploy.sessions.engine.searches.edits import edits_between
 
 SEEDS = range(1000, 1004)
 LIST = "Sort the mail.\n1. Bills go left.\n2. Cards go right.\nBe brief."
 
 
-def test_it_beats_gepas_defaults_on_a_third_of_the_rollouts():
-    noisy = VARIANTS["noisy"]
-    mine = [ours.run(Simulated(noisy, seed), seed, 600) for seed in SEEDS]
-    peer = [gepa_peer.run(Simulated(noisy, seed), seed, 1800, gepa_peer.DEFAULTS) for seed in SEEDS]
-    assert fmean(each.score for each in mine) > max(0.6, fmean(each.score for each in peer) + 0.1)
+@pytest.mark.parametrize("task", ["noisy", "misleading", "one sentence"])
+def test_it_beats_tuned_gepa_on_a_third_of_the_rollouts(task):
+    tuned = gepa_peer.Tuning(16, 30, selection="current_best")
+    mine = [ours.run(Simulated(VARIANTS[task], seed), seed, 600) for seed in SEEDS]
+    peer = [gepa_peer.run(Simulated(VARIANTS[task], seed), seed, 1800, tuned) for seed in SEEDS]
+    assert fmean(each.score for each in mine) > fmean(each.score for each in peer)
     assert all(each.rollouts <= 600 and each.verdict == "gain" for each in mine)
+
+
+def test_a_proposal_first_runs_on_rows_that_it_was_not_written_from():
+    journal = ours.MemoryJournal()
+    ours.optimize(ours.SimulatedWorld(Simulated(VARIANTS["noisy"], 1), 1), journal, max_rollouts=300)
+    entries = journal.entries.values()
+    proposals = [each for each in entries if each.get("calls") and "candidate" in each]
+    assert len(proposals) > 10
+    for proposal in proposals:
+        ran = [each["row"] for each in entries if each.get("prompt") == candidate_id(proposal["candidate"])]
+        assert ran
+        assert not set(ran[:4]) & set(proposal["origin"]["shown"])
+
+
+@pytest.mark.parametrize("budget", [44, 48, 56, 72])
+def test_a_budget_for_very_few_prompts_still_hands_over_a_better_one(budget):
+    runs = [ours.run(Simulated(VARIANTS["exact"], seed), seed, budget) for seed in SEEDS]
+    assert fmean(each.score for each in runs) > 0.25  # The seed prompt has 0.2.
+    assert all(each.rollouts <= budget for each in runs)
 
 
 def test_once_the_rows_have_taught_all_the_proposers_own_ideas_get_no_credit():
@@ -51,6 +72,11 @@ def test_where_every_edit_harms_it_ends_no_worse_than_it_began():
             "Sort the mail.\n1. Bills go left.\n2. Cards always go right.",
         ),
         (
+            LIST.replace("Bills go left.", "Bills go left, fines too."),
+            LIST.replace("Bills go left.", "Bills go left, taxes too, and fees."),
+            LIST.replace("Bills go left.", "Bills go left, fines too, taxes too, and fees."),
+        ),
+        (
             f'{LIST}\n```\n{{"a": 1}}\nEnd. Here.\n```',
             LIST.replace("brief.", "brief. Be kind."),
             f'{LIST} Be kind.\n```\n{{"a": 1}}\nEnd. Here.\n```',
@@ -69,6 +95,16 @@ def test_a_list_that_is_numbered_anew_has_one_edit():
     assert [(edit.old, edit.new) for edit in edits_between("system", LIST, longer)] == [
         ("", "1. Ads go out.")
     ]
+
+
+def test_a_new_sentence_is_not_taken_apart_at_its_commas():
+    (edit,) = edits_between("system", LIST, f"{LIST} If in doubt, wait, and ask.")
+    assert edit.new == "If in doubt, wait, and ask."
+
+
+def test_an_item_does_not_fit_a_prompt_that_lacks_its_list():
+    (edit,) = edits_between("system", "Sort it. Know cats, and dogs.", "Sort it. Know cats, dogs, and owls.")
+    assert edit.made_in("Sort it. Feed cats, and dogs.") is None
 
 
 def test_what_a_rewrite_adds_is_known_in_other_words():

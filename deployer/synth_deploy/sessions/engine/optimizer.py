@@ -26,7 +26,7 @@ from synth_deploy.sessions.engine.searches.gepa import Gepa
 from synth_deploy.sessions.engine.searches.mipro import Mipro
 from synth_deploy.sessions.engine.searches.progress import SearchProgress
 from synth_deploy.sessions.engine.searches.prompts import Prompts
-from synth_deploy.sessions.engine.searches.race import Race
+from synth_deploy.sessions.engine.searches.ranking import Ranking
 from synth_deploy.sessions.engine.searches.search import Search
 from synth_deploy.sessions.engine.verdict.heldout import compare, score_both
 from synth_deploy.sessions.request import SessionRequest
@@ -66,14 +66,15 @@ class Optimizer:
             runner=RolloutRunner(outside.client, journal, self._budget, outside.mask),
             at_once=outside.at_once,
         )
-        self._prompts = Prompts(self._program.seed_candidate, shuffled(plan.train), journal.entries)
+        contents = {row: row_content(self._task.rows[row]) or {"row": row} for row in shuffled(plan.train)}
+        self._prompts = Prompts(self._program.seed_candidate, contents, journal.entries)
         self._progress = SearchProgress(plan, journal)
 
     def run(self) -> Json:
         # The choice is final once it is in the journal, so no held-out result can sway it.
         choice = self._journal.entries.get("choice") or self._journal.record("choice", self._search())
         plan, seed, best = self._plan, self._prompts.seed, self._prompts.by_id[choice["best"]]
-        results = self._progress.results(Race(self._prompts), best)
+        results = self._progress.results(Ranking(self._prompts), best)
         before, after = score_both(
             self._task, seed.candidate, best.candidate, plan.heldout, self._outside.calls
         )
@@ -84,14 +85,13 @@ class Optimizer:
 
     def _search(self) -> Json:
         plan, prompts, journal, outside = self._plan, self._prompts, self._journal, self._outside
-        contents = {row: row_content(self._task.rows[row]) or {"row": row} for row in plan.train}
         chat = self._budget.proposing()(outside.chat)
-        proposer = Proposer(chat, self._program, CopiedRows(contents), outside.mask)
+        proposer = Proposer(chat, self._program, CopiedRows(prompts.contents), outside.mask)
         attempts = Attempts(journal, proposer, self._budget)
-        algorithm = self._algorithm(Feedback(prompts, contents), attempts)
+        algorithm = self._algorithm(Feedback(prompts), attempts)
         search = Search(plan, self._task, prompts, algorithm, attempts, self._progress, outside.calls)
         with self._budget.keeping_back(plan.reserve):
-            best = search.run(journal).best
+            best = search.run(journal).best()
             if best is prompts.seed:
                 self._require_a_fair_search()
         return {"best": best.id, "stopped_gaining": search.stopped_gaining}

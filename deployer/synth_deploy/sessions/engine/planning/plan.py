@@ -14,7 +14,7 @@ from synth_deploy.sessions.engine.planning.splits import Splits
 from synth_deploy.sessions.request import SessionRequest
 
 FEWEST_ROWS = 8
-"""A prompt is neither dropped nor trusted before it has run on this many rows."""
+"""The least that a search may spend for each new prompt, and what its last one runs on."""
 _HELDOUT_ROWS = 100
 _FEWEST_HELDOUT_ROWS = 10
 _TRAIN_ROWS = 1000
@@ -133,7 +133,7 @@ def _pace(request: SessionRequest, rows: ChosenRows, fewest_prompts: int) -> tup
     else:
         prompts = _POPULATION * min(max(round(3.3 * math.log10(rows.train_size)), 5), 10)
     if not generations:
-        population = population or min(max(round(prompts / 5), 2), _POPULATION)
+        population = population or min(max(round(prompts / 5), 2), _POPULATION + 1)
         generations = max(round(max(prompts, fewest_prompts) / population), 5)
     population = population or max(_POPULATION, math.ceil(fewest_prompts / generations))
     share = math.ceil(searching / (generations * population + 1)) if searching else _ROLLOUTS_FOR_A_PROMPT

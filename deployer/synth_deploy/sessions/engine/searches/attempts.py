@@ -12,7 +12,7 @@ from synth_deploy.sessions.engine.costs.budget import Budget
 from synth_deploy.sessions.engine.journal import Journal, key_of
 from synth_deploy.sessions.engine.proposer.proposer import Proposer, Question
 from synth_deploy.sessions.engine.searches.prompts import Origin, attempts
-from synth_deploy.sessions.engine.searches.race import Race
+from synth_deploy.sessions.engine.searches.ranking import Belief, Ranking
 from synth_deploy.sessions.shapes import Candidate
 
 _UNUSABLE_IN_A_ROW = 12
@@ -26,11 +26,11 @@ class ProposalAttempt:
 
 
 class Algorithm(Protocol):
-    def attempt(self, number: int, race: Race, stalled: int) -> ProposalAttempt | None:
+    def attempt(self, number: int, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
         """None if there is nothing to try now. `stalled` counts the generations since the last gain."""
 
-    def merge(self, race: Race) -> tuple[Candidate, Origin]:
-        """The leader joined with others, which may give nothing new. It costs nothing, and is no attempt."""
+    def merge(self, belief: Belief) -> tuple[Candidate, Origin]:
+        """The best that can be made of the parts tried so far. It costs nothing, and is no attempt."""
 
 
 class Attempts:

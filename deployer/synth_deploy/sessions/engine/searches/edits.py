@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
+from itertools import product
 
 from synth_deploy.sessions.engine.journal import key_of
 
 # With the space before it. A fenced block counts as one sentence, and the number of a list's item as none.
 _SENTENCE = re.compile(r"\s*```(?s:.+?)```+|\s*(?:\d+\.)?.+?(?:[.!?;](?=\s)|\u3002|$)", re.MULTILINE)
 _LIST_MARK = re.compile(r"^(?:\d+[.)]|[-*\u2022])\s+")
+_LABEL = re.compile(r"[^:]{1,60}:")
 # Chinese and Japanese put no spaces between words.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 _MOST_REPLACED = 0.5
@@ -62,10 +64,14 @@ class Edit:
                 pieces[place] = _gap(dropped) + pieces[place].lstrip()
         return "".join(pieces).strip()
 
-    def grounding(self, shown: set[str], known: set[str]) -> float:
-        """The part of its words that were `shown` in examples. Others that the prompt had do not count."""
-        counted = words(_gist(self.new)) - words(self.old) - (known - shown)
-        return len(counted & shown) / len(counted) if counted else 0
+    @property
+    def words(self) -> list[str]:
+        """Those that it brings in. A sentence also has those of its line's label, as in "refunds: ..."."""
+        if not self.context:
+            more = Counter(_WORD.findall(self.new.lower())) - Counter(_WORD.findall(self.old.lower()))
+            return [] if self.parts else sorted(more)
+        label = _LABEL.match("".join(self.context).rpartition("\n")[2])
+        return sorted(words(_gist(self.new)) - words(self.old) | words(label[0] if label else ""))
 
     def _place_of(self, sentence: str, pieces: Sequence[str]) -> int | None:
         if not sentence:
@@ -86,17 +92,53 @@ class Edit:
         return "".join([*pieces[:place], piece, *pieces[place:]]).strip()
 
 
+class ClauseEdit(Edit):
+    """One item is added to a list within a sentence, or dropped. `context` has the items up to it."""
+
+    @cached_property
+    def name(self) -> str:
+        return key_of(f"edit of {self.field}", self.context[0], _item(self.old), _item(self.new))
+
+    @property
+    def words(self) -> list[str]:
+        label = _LABEL.match(self.context[0])
+        return sorted(words(self.new) | words(label[0] if label else ""))
+
+    def made_in(self, text: str) -> str | None:
+        pieces = _SENTENCE.findall(text)
+        place = next((at for at, each in enumerate(pieces) if _clauses(each)[0] == self.context[0]), None)
+        if place is None:
+            return None
+        clauses = _clauses(pieces[place])
+        items = list(map(_item, clauses))
+        if (_item(self.old or self.new) in items) != bool(self.old):
+            return None
+        if self.old:
+            del clauses[items.index(_item(self.old))]
+        else:
+            after = next(each for each in map(_item, reversed(self.context)) if each in items)
+            clauses.insert(items.index(after) + 1, self.new)
+        pieces[place] = pieces[place].replace(_gist(pieces[place]), ", ".join(clauses))
+        return "".join(pieces).strip()
+
+
 def edits_between(field: str, old: str, new: str) -> list[Edit]:
     before, after = _placed(old), _placed(new)
     dropped = [before[each] for each in before if each not in after]
+    added = [after[each] for each in after if each not in before]
+    edits: list[Edit] = []
+    for earlier, later in product(dropped.copy(), added.copy()):
+        if earlier in dropped and later in added and (clauses := _in_a_list(field, earlier[-1], later[-1])):
+            dropped.remove(earlier)
+            added.remove(later)
+            edits += clauses
     if len(dropped) > _MOST_REPLACED * len(before) or not before:
         parts = _newest(field, after, words(old))[: max(len(after) - len(before), 0)]
         return [Edit(field, old.strip(), new.strip(), parts=tuple(parts) if len(after) > 1 else ())]
-    edits = []
-    for added in (after[each] for each in after if each not in before):
-        if earlier := next((each for each in dropped if _is_reworded(each, added)), None):
+    for later in added:
+        if earlier := next((each for each in dropped if _is_reworded(each, later)), ()):
             dropped.remove(earlier)
-        edits.append(Edit(field, earlier[-1].strip() if earlier else "", added[-1].strip(), added))
+        edits.append(Edit(field, earlier[-1].strip() if earlier else "", later[-1].strip(), later))
     return edits + [Edit(field, each[-1].strip(), "", each) for each in dropped]
 
 
@@ -119,6 +161,29 @@ def changes_after(
 def changes_to(field: str, changes: Mapping[str, float]) -> dict[str, float]:
     """Those that are edits of this module."""
     return {name: size for name, size in changes.items() if name.rpartition("-")[0] == f"edit of {field}"}
+
+
+def _in_a_list(field: str, old: str, new: str) -> list[Edit]:
+    """The edits between two sentences, if one is the other with more or fewer items between commas."""
+    before, after = ({_item(each): each for each in _clauses(text)} for text in (old, new))
+    dropped = before.keys() - after.keys()
+    if _clauses(old)[0] != _clauses(new)[0] or len(dropped) >= _MOST_REPLACED * len(before):
+        return []
+    return [
+        ClauseEdit(field, before.get(item, ""), after.get(item, ""), tuple(side.values())[: place + 1])
+        for side in (after, before)
+        for place, item in enumerate(side)
+        if (item in before) != (item in after)
+    ]
+
+
+def _clauses(sentence: str) -> list[str]:
+    return _gist(sentence).split(", ")
+
+
+def _item(clause: str) -> str:
+    """Without what changes when it is no longer the last."""
+    return clause.removeprefix("and ").removeprefix("or ")
 
 
 def _newest(field: str, placed: Mapping[str, tuple[str, ...]], known: set[str]) -> list[Edit]:

@@ -9,7 +9,8 @@ from synth_deploy.sessions.engine.rollouts.task import SessionTask
 from synth_deploy.sessions.engine.searches.prompts import Prompts, Tried
 
 _FAILURES_IN_A_ROW = 2 * FEWEST_ROWS
-_PROBES = 2
+_PROBES = 6
+"""Some rows fail with any prompt, so a few failures more would prove nothing."""
 
 
 class Failures:

@@ -9,12 +9,11 @@ from gepa.strategies.instruction_proposal import InstructionProposalSignature
 
 from synth_deploy.sessions.engine.planning.program import Program
 from synth_deploy.sessions.engine.proposer.proposer import Question
-from synth_deploy.sessions.engine.rollouts.runner import candidate_id
 from synth_deploy.sessions.engine.searches.attempts import ProposalAttempt
 from synth_deploy.sessions.engine.searches.feedback import Feedback
-from synth_deploy.sessions.engine.searches.merging import OWN_EFFECT, Merger
+from synth_deploy.sessions.engine.searches.merging import Merger
 from synth_deploy.sessions.engine.searches.prompts import Origin, Prompts, Tried
-from synth_deploy.sessions.engine.searches.race import Race
+from synth_deploy.sessions.engine.searches.ranking import Belief, Ranking
 from synth_deploy.sessions.shapes import Candidate
 
 _EXPLORING, _MORE_FOR_EACH_STALL, _MOST_EXPLORING = 0.1, 0.3, 0.75
@@ -23,43 +22,35 @@ _EXPLORING, _MORE_FOR_EACH_STALL, _MOST_EXPLORING = 0.1, 0.3, 0.75
 class Gepa:
     def __init__(self, program: Program, prompts: Prompts, feedback: Feedback, asked: int) -> None:
         """`asked` counts the rewrites of earlier runs. Modules take turns."""
-        self._merger = Merger(program, lambda tried: tried.candidate)
+        self._merger = Merger(program, prompts, lambda tried: tried.candidate)
         self._prompts = prompts
         self._feedback = feedback
         self._fields = islice(cycle(program.targets), asked, None)
 
-    def attempt(self, number: int, race: Race, stalled: int) -> ProposalAttempt | None:
+    def attempt(self, number: int, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
         draws = random.Random(number)
         exploring = draws.random() < min(_EXPLORING + _MORE_FOR_EACH_STALL * stalled, _MOST_EXPLORING)
-        parent = self._from_the_front(race, draws) if exploring else race.leader
+        parent = self._from_the_front(ranking, draws) if exploring else ranking.leader
         return self._rewrite(parent, draws)
 
-    def _from_the_front(self, race: Race, draws: random.Random) -> Tried:
-        """A prompt that is the best on rows where the leader is not, the likelier the more such rows it has.
-
-        A prompt is taken to score as its nearest ancestor did on the rows that it has not run on.
-        """
-        rewards = {tried: self._inherited_rewards(tried) for tried in race.proven}
-        leading = self._inherited_rewards(race.leader)
-        front: dict[str, set[int]] = defaultdict(set)
-        for row, to_beat in leading.items():
-            highest = max(each.get(row, to_beat) for each in rewards.values())
-            if highest > to_beat:
-                front[row] = {
-                    index for index, each in enumerate(rewards.values()) if each.get(row) == highest
-                }
-        if not front:
-            return race.leader
-        leads = [race.ranking.lead(tried, race.leader)[0] for tried in race.proven]
-        return race.proven[select_program_candidate_from_pareto_front(front, leads, draws)]
-
-    def _inherited_rewards(self, tried: Tried) -> dict[str, float]:
-        return {
-            row: score.reward
-            for each in reversed(self._prompts.lineage(tried))
-            for row, score in each.scores.items()
-            if score.reward is not None
+    def _from_the_front(self, ranking: Ranking, draws: random.Random) -> Tried:
+        """A prompt that is the best on rows where the leader is not, the likelier the more it has."""
+        able = [each for each in self._prompts.all if each.is_able]
+        rewards: dict[str, dict[int, float]] = defaultdict(dict)
+        for place, tried in enumerate(able):
+            for row, reward in tried.rewards.items():
+                if reward is not None:
+                    rewards[row][place] = reward
+        front = {
+            row: {place for place, reward in rewards[row].items() if reward == highest}
+            for row, leading in self._prompts.stand_ins(ranking.leader).items()
+            if (to_beat := leading.scores[row].reward) is not None
+            and (highest := max(rewards[row].values(), default=to_beat)) > to_beat
         }
+        if not front:
+            return ranking.leader
+        gains = [ranking.gain(tried) for tried in able]
+        return able[select_program_candidate_from_pareto_front(front, gains, draws)]
 
     def _rewrite(self, parent: Tried, draws: random.Random) -> ProposalAttempt | None:
         if not (lesson := self._feedback.lesson(parent, draws)):
@@ -76,7 +67,6 @@ class Gepa:
 
         return ProposalAttempt(make, Question(text, field, parent.candidate[field], lesson.rows))
 
-    def merge(self, race: Race) -> tuple[Candidate, Origin]:
-        merge = self._merger.merge(race)
-        changes = merge.changes | {candidate_id(merge.instructions): OWN_EFFECT}
-        return merge.instructions, Origin(merge.parents, changes, merge.start, is_merge=True)
+    def merge(self, belief: Belief) -> tuple[Candidate, Origin]:
+        merge = self._merger.merge(belief)
+        return merge.instructions, Origin(merge.parents, merge.changes, is_merge=True)

@@ -1,9 +1,10 @@
-"""MIPRO: propose several instructions for each module, then search them together with demonstrations.
+"""MIPRO: propose several instructions for each module, and search them together with demonstrations.
 
-Each edit of an instruction and each demonstration is a change in the ranking's sense. So every trial tells
-about its parts, and the next trial is the combination that is best in a random draw of their worth.
+Each edit of an instruction and each demonstration is a change in the ranking's sense. So every rollout tells
+about the parts of its prompt, and a merge can combine any of them.
 """
 
+import heapq
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,20 +12,18 @@ from dataclasses import dataclass, replace
 from synth_deploy.sessions.engine.journal import key_of
 from synth_deploy.sessions.engine.planning.program import Program
 from synth_deploy.sessions.engine.proposer.proposer import Question
-from synth_deploy.sessions.engine.rollouts.runner import candidate_id
 from synth_deploy.sessions.engine.searches.attempts import ProposalAttempt
 from synth_deploy.sessions.engine.searches.demonstrations import demonstrations, with_demonstrations
-from synth_deploy.sessions.engine.searches.edits import changes_to
+from synth_deploy.sessions.engine.searches.edits import changes_to, words
 from synth_deploy.sessions.engine.searches.feedback import Feedback
-from synth_deploy.sessions.engine.searches.merging import OWN_EFFECT, Merger
+from synth_deploy.sessions.engine.searches.merging import Merger
 from synth_deploy.sessions.engine.searches.prompts import Origin, Prompts, Tried
-from synth_deploy.sessions.engine.searches.race import Race
+from synth_deploy.sessions.engine.searches.ranking import Belief, Ranking
 from synth_deploy.sessions.shapes import Candidate
 
 _MOST_DEMONSTRATIONS = 4
 _ONE_DEMONSTRATION = 0.4
 """The size of its effect, beside that of an instruction."""
-_DRAWS = 10
 _TIPS = (
     "State every rule that the feedback reveals.",
     "Be brief and direct.",
@@ -64,45 +63,61 @@ class Mipro:
         self._feedback = feedback
         self._to_ask = candidates * len(program.targets)
         self._asked = asked
-        self._trials: set[str] = set()
-        self._merger = Merger(program, self._instructions)
+        # A prompt is never scored on a row that it quotes, so half of a small split stays free.
+        self._most_demonstrations = min(_MOST_DEMONSTRATIONS, len(prompts.rows) // (2 * len(program.targets)))
+        self._merger = Merger(program, prompts, self._instructions)
 
-    def attempt(self, number: int, race: Race, stalled: int) -> ProposalAttempt | None:
-        """Trials come between the instructions, so that later ones are written from a better leader."""
+    def attempt(self, number: int, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
+        """Demonstrations come between the instructions, so that later ones start from a better leader."""
         draws = random.Random(number)
         if number % 3 == 2:
-            return self._new_trial(race, draws) or self._new_instruction(race, draws)
-        return self._new_instruction(race, draws) or self._new_trial(race, draws)
+            return self._new_demonstrations(ranking.leader, draws) or self._new_instruction(ranking, draws)
+        return self._new_instruction(ranking, draws) or self._new_demonstrations(ranking.leader, draws)
 
-    def merge(self, race: Race) -> tuple[Candidate, Origin]:
-        merge = self._merger.merge(race)
+    def merge(self, belief: Belief) -> tuple[Candidate, Origin]:
+        merge = self._merger.merge(belief)
         modules = {
-            field: _Module(merge.instructions[field], changes_to(field, merge.changes), module.demonstrations)
-            for field, module in self._modules(race.leader).items()
+            field: _Module(text, changes_to(field, merge.changes), {})
+            for field, text in merge.instructions.items()
         }
-        return self._combined(modules, Origin(merge.parents, start=merge.start, is_merge=True))
+        tried = [self._modules(each) for each in self._prompts.all if each.is_able]
+        for field, bare in modules.items():
+            offered = {row: text for each in tried for row, text in each[field].demonstrations.items()}
+            worth = {
+                row: belief.worth(_changes(modules | {field: replace(bare, demonstrations={row: text})}))
+                for row, text in offered.items()
+            }
+            without = belief.worth(_changes(modules))
+            best = heapq.nlargest(self._most_demonstrations, offered, key=worth.__getitem__)
+            chosen = {row: offered[row] for row in sorted(best) if worth[row] > without}
+            modules[field] = replace(bare, demonstrations=chosen)
+        return self._combined(modules, Origin(merge.parents, is_merge=True))
 
-    def _new_trial(self, race: Race, draws: random.Random) -> ProposalAttempt | None:
-        modules, origin = self._modules(race.leader), Origin([race.leader.id], start=race.leader.origin.start)
-        good = {
-            field: demonstrations(self._prompts, field, bool(self._program.placeholders(field)))
-            for field in modules
-        }
-        for _ in range(_DRAWS):
-            trial = self._combined(self._drawn(good, race, draws), origin)
-            name = candidate_id(trial[0])
-            if name not in self._trials and name not in self._prompts.by_id and self._program.fits(trial[0]):
-                self._trials.add(name)
-                return ProposalAttempt(lambda _: trial)  # noqa: B023
-        return None
+    def _new_demonstrations(self, leader: Tried, draws: random.Random) -> ProposalAttempt | None:
+        """The leader's instructions, with as many as fit of those that no prompt has had."""
+        modules = self._modules(leader)
+        said: dict[str, list[str]] = {}
+        for field in modules:
+            good = demonstrations(self._prompts, field, bool(self._program.placeholders(field)))
+            fresh = sorted(row for row in good if _name(field, good[row]) not in self._prompts.words)
+            chosen: dict[str, str] = {}
+            for row in draws.sample(fresh, min(len(fresh), self._most_demonstrations)):
+                more = replace(
+                    modules[field], demonstrations=dict(sorted([*chosen.items(), (row, good[row])]))
+                )
+                if self._program.fits(self._combined(modules | {field: more}, Origin())[0]):
+                    modules[field], chosen = more, dict(more.demonstrations)
+                    said[_name(field, good[row])] = sorted(words(good[row]))
+        trial = self._combined(modules, Origin([leader.id], words=said))
+        return ProposalAttempt(lambda _: trial) if said else None
 
-    def _new_instruction(self, race: Race, draws: random.Random) -> ProposalAttempt | None:
+    def _new_instruction(self, ranking: Ranking, draws: random.Random) -> ProposalAttempt | None:
         """Written from the leader's rollouts, and first tried in the leader's place."""
-        if self._asked >= self._to_ask or not (lesson := self._feedback.lesson(race.leader, draws)):
+        if self._asked >= self._to_ask or not (lesson := self._feedback.lesson(ranking.leader, draws)):
             return None
         turn, index = divmod(self._asked, len(self._program.targets))
         self._asked += 1
-        field, modules = self._program.targets[index], self._modules(race.leader)
+        field, modules = self._program.targets[index], self._modules(ranking.leader)
         examples = (
             "\n".join([f"# Example {number}", *(f"## {name}\n{text}" for name, text in example.items())])
             for number, example in enumerate(lesson.examples, 1)
@@ -119,38 +134,11 @@ class Mipro:
         )
 
         def make(new: str) -> tuple[Candidate, Origin]:
-            origin = lesson.origin(race.leader, field, modules[field].instruction, new)
+            origin = lesson.origin(ranking.leader, field, modules[field].instruction, new)
             changed = _Module(new, changes_to(field, origin.changes), modules[field].demonstrations)
             return self._combined(modules | {field: changed}, origin)
 
         return ProposalAttempt(make, Question(text, field, modules[field].instruction, lesson.rows))
-
-    def _drawn(
-        self, good: Mapping[str, dict[str, str]], race: Race, draws: random.Random
-    ) -> dict[str, _Module]:
-        """`good` has the demonstrations that each module could get."""
-        tried = [self._modules(each) for each in self._prompts.all if not each.is_broken]
-        score = race.ranking.plausible(draws.getrandbits(32))
-        drawn = self._modules(race.leader)
-        for field in drawn:
-
-            def worth(module: _Module, field: str = field) -> float:
-                return score(_changes(drawn | {field: module}))
-
-            offered = dict(
-                draws.sample(sorted(good[field].items()), min(len(good[field]), _MOST_DEMONSTRATIONS))
-            )
-            offered |= {row: text for each in tried for row, text in each[field].demonstrations.items()}
-            bare = max((replace(each[field], demonstrations={}) for each in tried), key=worth)
-            gains = {
-                row: worth(replace(bare, demonstrations={row: text})) - worth(bare)
-                for row, text in offered.items()
-            }
-            rows = sorted((row for row in offered if gains[row] > 0), key=lambda row: -gains[row])
-            drawn[field] = replace(
-                bare, demonstrations={row: offered[row] for row in sorted(rows[:_MOST_DEMONSTRATIONS])}
-            )
-        return drawn
 
     def _combined(self, modules: Mapping[str, _Module], origin: Origin) -> tuple[Candidate, Origin]:
         candidate = {
@@ -163,7 +151,7 @@ class Mipro:
         }
         return candidate, replace(
             origin,
-            changes=_changes(modules) | {candidate_id(candidate): OWN_EFFECT},
+            changes=_changes(modules),
             parts={
                 field: {"instruction": each.instruction, "demonstrations": each.demonstrations}
                 for field, each in modules.items()
@@ -191,8 +179,12 @@ def _changes(modules: Mapping[str, _Module]) -> dict[str, float]:
         texts = module.demonstrations.values()
         changes |= {
             **module.edits,
-            **{key_of("demonstration", field, text): _ONE_DEMONSTRATION for text in texts},
+            **{_name(field, text): _ONE_DEMONSTRATION for text in texts},
         }
         if texts:
             changes[key_of("any demonstration", field)] = _ONE_DEMONSTRATION * len(texts)
     return changes
+
+
+def _name(field: str, demonstration: str) -> str:
+    return key_of("demonstration", field, demonstration)

@@ -1,53 +1,71 @@
-"""Bayesian regression of prompts' scores on their changes, solved among the prompts, which are fewer."""
+"""Bayesian regression of rewards, where results on one row share that row's difficulty."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
+Places = NDArray[np.intp]
 
-_DEGREES = 4
-"""Effects follow Student's t: most are small, and a few are large."""
 _ROUNDS = 3
+_ROWS_AT_A_TIME = 512
+"""It bounds the memory."""
+# Imagined data keeps the first few real results from deciding a size.
+_IMAGINED_RESULTS, _IMAGINED_EFFECTS = 10, 1
+
+
+Held = Callable[[Places], tuple[Array, Array]]
+"""For some rollouts, how much of each effect they had, and how much their prompts have on a usual row."""
 
 
 class Posterior:
-    def __init__(
-        self,
-        holds: Array,
-        precision: Array,
-        evidence: Array,
-        shared: Sequence[tuple[float, float]],
-        usual: float,
-    ) -> None:
-        """`holds` has a row for each prompt, and a column for each effect.
+    def __init__(self, rewards: Array, rows: Places, held: Held, kinds: Places) -> None:
+        """`rewards` are standardized, and in the order of their `rows`.
 
-        The first effects have the means and deviations in `shared`. The others are of the `usual` size.
+        Before any result, an effect is thought to be zero, give or take one. The effects of one kind then
+        tell how large such effects are in this task, except for those of kind 0.
         """
-        self._holds, self._precision = holds, precision
-        variances, expected = np.full(holds.shape[1], usual**2), np.zeros(holds.shape[1])
-        expected[: len(shared)] = [mean for mean, _ in shared]
-        for _ in range(_ROUNDS):  # An effect that looks large is shrunk less in the next round.
-            variances[: len(shared)] = [deviation**2 for _, deviation in shared]
-            self._variances, self._scaled = variances, holds * variances
-            inverse = np.linalg.inv(np.eye(len(holds)) + precision @ (self._scaled @ holds.T))
-            self._gain = self._scaled.T @ inverse
-            self._learned = self._gain @ precision
-            self.means: Array = expected + self._gain @ (evidence - precision @ (holds @ expected))
-            doubts = variances - (self._learned * self._scaled.T).sum(axis=1)
-            variances = (_DEGREES * usual**2 + self.means**2 + doubts) / (_DEGREES + 1)
+        precision, evidence = _evidence(rewards, rows, held, len(kinds))
+        variances = np.ones(len(kinds))
+        for _ in range(_ROUNDS):  # MacKay's update
+            self._covariance = np.linalg.inv(precision + np.diag(1 / variances))
+            self.means: Array = self._covariance @ evidence
+            measured = np.bincount(kinds, 1 - np.diag(self._covariance) / variances)
+            usual = (np.bincount(kinds, self.means**2) + _IMAGINED_EFFECTS) / (measured + _IMAGINED_EFFECTS)
+            variances = np.where(kinds, usual[kinds], 1)
 
-    def covariance(self, sums: Array) -> Array:
-        """Between weighted sums of the effects, one in each row."""
-        learned = (sums @ self._learned) @ (self._scaled @ sums.T)
-        return np.asarray((sums * self._variances) @ sums.T - learned)
+    def deviation(self, weights: Array) -> float:
+        """Of a weighted sum of the effects."""
+        return float(np.sqrt(max(float(weights @ self._covariance @ weights), 1e-12)))
 
-    def draw(self, draws: np.random.Generator) -> Array:
-        """A draw from the prior, less what noisy results would have revealed of it."""
-        effects, precision = draws.normal(0, np.sqrt(self._variances)), self._precision
-        noise = draws.multivariate_normal(
-            np.zeros(len(precision)), precision, check_valid="ignore", method="eigh"
-        )
-        revealed: Array = self._gain @ (precision @ (self._holds @ effects) + noise)
-        return np.asarray(self.means + effects - revealed)
+    def error(self, draws: np.random.Generator) -> Array:
+        """A random draw of how far the true effects are from `means`."""
+        return self._root @ draws.normal(size=len(self.means))
+
+    @cached_property
+    def _root(self) -> Array:
+        return np.asarray(np.linalg.cholesky(self._covariance))
+
+
+def _evidence(rewards: Array, rows: Places, held: Held, effects: int) -> tuple[Array, Array]:
+    """What the rewards say about the effects: its precision, and the precision-weighted mean."""
+    _, firsts, row, counts = np.unique(rows, return_index=True, return_inverse=True, return_counts=True)
+    usual = _row_means(rewards[:, None], rows)[:, 0]
+    spread = float(((rewards - usual) ** 2).sum()) + _IMAGINED_RESULTS / 2
+    noise = min(spread / (len(rows) - len(counts) + _IMAGINED_RESULTS), 0.95)
+    # Differences on a row count in full. Its mean counts less, the more that rows differ.
+    trust = np.sqrt(noise / (noise + counts[row] * (1 - noise)))
+    precision, evidence = np.zeros((effects, effects)), np.zeros(effects)
+    for some in np.split(np.arange(len(rows)), firsts[_ROWS_AT_A_TIME::_ROWS_AT_A_TIME]):
+        here, anywhere = held(some)
+        design = here - _row_means(here - trust[some, None] * anywhere, rows[some])
+        precision += design.T @ design
+        evidence += (rewards - (1 - trust) * usual)[some] @ design
+    return precision / noise, evidence / noise
+
+
+def _row_means(values: Array, rows: Places) -> Array:
+    _, firsts, row, counts = np.unique(rows, return_index=True, return_inverse=True, return_counts=True)
+    return np.asarray((np.add.reduceat(values, firsts) / counts[:, None])[row])

@@ -7,7 +7,7 @@ from synth_deploy.sessions.engine.journal import Journal
 from synth_deploy.sessions.engine.planning.plan import Plan
 from synth_deploy.sessions.engine.planning.program import Program
 from synth_deploy.sessions.engine.searches.prompts import Tried
-from synth_deploy.sessions.engine.searches.race import Race
+from synth_deploy.sessions.engine.searches.ranking import Ranking
 from synth_deploy.sessions.engine.verdict.heldout import row_rewards
 from synth_deploy.sessions.engine.verdict.paired import Rewards
 from synth_deploy.sessions.shapes import Prompt, TriedPrompt
@@ -22,15 +22,16 @@ class SearchProgress:
         self._announced: set[Tried] = set()
         self.history: list[Json] = journal.entries.get("history", {}).get("generations", [])
 
-    def last_gain(self, race: Race) -> int:
+    def last_gain(self, ranking: Ranking) -> int:
         """The first generation whose best prompt has not clearly been beaten since. The seed's is 0."""
-        bests = [race.prompts.seed, *(race.prompts.by_id[each["best"]] for each in self.history)]
-        unbeaten = (race.shown.chance(race.leader, each) < _A_REAL_LEAD for each in bests)
+        bests = [ranking.prompts.seed, *(ranking.prompts.by_id[each["best"]] for each in self.history)]
+        unbeaten = (ranking.chance(ranking.leader, each) < _A_REAL_LEAD for each in bests)
         return next((generation for generation, holds in enumerate(unbeaten) if holds), len(self.history))
 
-    def announce_seed(self, race: Race) -> None:
-        if len(race.prompts.seed.scores) >= self._plan.first_rows:
-            self._announce_once(race.prompts.seed, race)
+    def announce_seed(self, ranking: Ranking) -> None:
+        seed = ranking.prompts.seed
+        if len(seed.scores) >= self._plan.first_rows and seed not in self._announced:
+            self._announce_once(seed, self.results(ranking, ranking.best()))
 
     def announce_scores(self, tried: Tried, rewards: Rewards, results: Json, *, heldout: bool) -> None:
         scored = [reward for reward in rewards.values() if reward is not None]
@@ -44,19 +45,20 @@ class SearchProgress:
         }
         self._journal.announce("evaluation_complete", evaluation, results, tried.id, heldout)
 
-    def end_generation(self, race: Race) -> None:
-        for tried in race.prompts.all:
-            if tried in race.proven or tried.is_broken:
-                self._announce_once(tried, race)
-        best, number = race.best, len(self.history) + 1
+    def end_generation(self, ranking: Ranking) -> None:
+        best, number = ranking.best(), len(self.history) + 1
+        results = self.results(ranking, best)
+        for tried in ranking.prompts.all:
+            if tried.scores and not tried.running and (tried is best or not tried.origin.is_merge):
+                self._announce_once(tried, results)
         generation = {"generation": number, "best_reward": best.mean}
         self.history = [*self.history, generation | {"best": best.id}]
         event = generation | {"total_generations": self._plan.generations}
-        self._journal.announce("generation_complete", event, self.results(race, best), number)
+        self._journal.announce("generation_complete", event, self.results(ranking, best), number)
         self._journal.record("history", {"generations": self.history})
 
-    def results(self, race: Race, best: Tried) -> Json:
-        seed = race.prompts.seed
+    def results(self, ranking: Ranking, best: Tried) -> Json:
+        seed = ranking.prompts.seed
         return {
             "best_prompt": self._prompt(best),
             "history": [
@@ -64,20 +66,20 @@ class SearchProgress:
             ],
             "seed_prompt": self._prompt(seed),
             "train": row_rewards(seed.rewards, best.rewards),
-            "prompts": [_summary(each, race) for each in race.prompts.all],
+            "prompts": [_summary(each, ranking) for each in ranking.prompts.all],
         }
 
-    def _announce_once(self, tried: Tried, race: Race) -> None:
+    def _announce_once(self, tried: Tried, results: Json) -> None:
         if tried not in self._announced:
             self._announced.add(tried)
-            self.announce_scores(tried, tried.rewards, self.results(race, race.best), heldout=False)
+            self.announce_scores(tried, tried.rewards, results, heldout=False)
 
     def _prompt(self, tried: Tried) -> Prompt:
         messages = Program(self._plan.program).messages(tried.candidate)
         return {"messages": messages, "reward": tried.mean or 0, "candidate": tried.candidate}
 
 
-def _summary(tried: Tried, race: Race) -> TriedPrompt:
+def _summary(tried: Tried, ranking: Ranking) -> TriedPrompt:
     return {
         "candidate_id": tried.id,
         "parents": list(tried.origin.parents),
@@ -85,5 +87,5 @@ def _summary(tried: Tried, race: Race) -> TriedPrompt:
         "rows": len(tried.scores) - tried.failures,
         "failed_rows": tried.failures,
         "reward": tried.mean,
-        "estimated_gain": race.shown.lead(tried, race.prompts.seed)[0] * race.shown.scale,
+        "estimated_gain": ranking.gain(tried),
     }

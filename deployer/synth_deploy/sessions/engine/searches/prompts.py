@@ -1,17 +1,28 @@
 """The prompts that a search has tried, and their scores on the training rows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from statistics import fmean
+from typing import Self
 
 from synth_deploy.contract.json_values import Json
+from synth_deploy.sessions.engine.planning.plan import FEWEST_ROWS
+from synth_deploy.sessions.engine.rollouts.excerpts import excerpt
 from synth_deploy.sessions.engine.rollouts.runner import candidate_id
 from synth_deploy.sessions.engine.rollouts.scores import Score, stored_score
+from synth_deploy.sessions.engine.searches.topics import Topics
 from synth_deploy.sessions.shapes import Candidate
 
+Changes = Mapping[str, float]
+"""The changes to the seed prompt that a prompt holds, and their sizes. Prompts that share one score alike."""
+
+HEAT_ROWS = 4
+"""The fewest that a prompt runs on."""
 _FAILURES_OF_A_BROKEN_PROMPT = 3
+_CHARACTERS_OF_A_ROW = 4000
 
 
 @dataclass(frozen=True)
@@ -19,18 +30,19 @@ class Origin:
     """How a prompt came about. It is kept in the journal."""
 
     parents: Sequence[str] = ()
-    changes: Mapping[str, float] = field(default_factory=dict)
-    """The changes to the seed prompt that it holds, and how fully. Prompts that share one score alike."""
-    start: int = 0
-    """Where it starts in the order of the training rows: past those that it was written from."""
+    changes: Changes = field(default_factory=dict)
     shown: Sequence[str] = ()
     parts: Json = field(default_factory=dict)
     """Whatever else its algorithm has to remember."""
     quoted: Sequence[str] = ()
     """The rows whose answers it holds. It is not run on those."""
-    grounded: Mapping[str, float] = field(default_factory=dict)
-    """For each change that the proposer made here, how much of it comes from the examples that it read."""
+    words: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Of each change that is new here."""
     is_merge: bool = False
+
+    @classmethod
+    def read(cls, stored: Json) -> Self:
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
 
 
 @dataclass(eq=False)
@@ -63,19 +75,30 @@ class Tried:
     def is_broken(self) -> bool:
         return self.fails_mostly and self.failures >= _FAILURES_OF_A_BROKEN_PROMPT
 
+    @property
+    def is_able(self) -> bool:
+        """Whether others may be made from it. What the proposer wrote must first be seen to work."""
+        if not self.origin.parents:
+            return True
+        return not self.fails_mostly and (self.origin.is_merge or len(self.scores) > self.failures)
+
+    @property
+    def sent(self) -> int:
+        return len(self.scores) + len(self.running)
+
     def lacks(self, row: str) -> bool:
         return row not in self.scores and row not in self.running and row not in self.origin.quoted
 
-    def add(self, row: str, score: Score) -> None:
-        self.scores[row] = score
-        self.failures += score.reward is None
-
 
 class Prompts:
-    def __init__(self, seed: Candidate, rows: Sequence[str], entries: Mapping[str, Json]) -> None:
-        """`rows` are the training rows, in the order that prompts run on them."""
-        self.rows = rows
-        self.position = {row: position for position, row in enumerate(rows)}
+    def __init__(self, seed: Candidate, contents: Mapping[str, Json], entries: Mapping[str, Json]) -> None:
+        """`contents` has the training rows, in the order that prompts run on them."""
+        self.contents = contents
+        self.rows = list(contents)
+        self.fewest_rows = min(FEWEST_ROWS, len(contents))
+        self.topics = Topics(len(contents))
+        self.words: dict[str, Sequence[str]] = {}
+        self.position = {row: position for position, row in enumerate(contents)}
         self.by_id: dict[str, Tried] = {}
         self._paid: dict[str, dict[str, Score]] = defaultdict(dict)
         for entry in entries.values():
@@ -84,7 +107,7 @@ class Prompts:
         self.seed = self.add(seed, Origin(), 0)
         for attempt in attempts(entries):
             if "candidate" in attempt:
-                self.add(attempt["candidate"], Origin(**attempt["origin"]), attempt["generation"])
+                self.add(attempt["candidate"], Origin.read(attempt["origin"]), attempt["generation"])
 
     @property
     def all(self) -> list[Tried]:
@@ -94,21 +117,37 @@ class Prompts:
     def add(self, candidate: Candidate, origin: Origin, generation: int) -> Tried:
         """A prompt that was tried before stays as it is."""
         if (tried := Tried(candidate, origin, generation)).id not in self.by_id:
+            self.words |= origin.words
             for row, score in self._paid.pop(tried.id, {}).items():
-                tried.add(row, score)
+                self.take(tried, row, score)
         return self.by_id.setdefault(tried.id, tried)
 
-    def lineage(self, tried: Tried) -> list[Tried]:
-        """The prompt and then its ancestors, the nearest first."""
-        found = [tried]
-        for each in found:
-            found += [self.by_id[name] for name in each.origin.parents if self.by_id[name] not in found]
-        return found
+    def take(self, tried: Tried, row: str, score: Score) -> None:
+        tried.scores[row] = score
+        tried.failures += score.reward is None
+        replies = (call.get("reply") or "" for call in score.transcript)
+        said = (excerpt(self.contents[row], _CHARACTERS_OF_A_ROW), *replies, *(score.feedback or {}).values())
+        self.topics.note(self.position[row], " ".join(said))
 
-    def reach(self, tried: Tried) -> int:
-        """The place in the order of rows that follows the last of the prompt's results."""
-        start, size = tried.origin.start, len(self.rows)
-        return start + max(((self.position[row] - start) % size + 1 for row in tried.scores), default=0)
+    def is_proven(self, tried: Tried) -> bool:
+        """Whether it has run on its first rows. The slowest of them are not waited for."""
+        return tried is self.seed or (
+            4 * len(tried.scores) >= 3 * min(HEAT_ROWS, len(self.rows)) and not tried.fails_mostly
+        )
+
+    def stand_ins(self, tried: Tried) -> dict[str, Tried]:
+        """For each row, the prompt whose rollout speaks for this one: itself, or the one most like it."""
+
+        def distance(other: Tried) -> tuple[bool, float]:
+            ours, theirs = tried.origin.changes, other.origin.changes
+            return other is not tried, math.fsum(size**2 for _, size in ours.items() ^ theirs.items())
+
+        found: dict[str, Tried] = {}
+        for other in sorted(self.all, key=distance):
+            for row, score in other.scores.items():
+                if score.reward is not None or (other is tried and other is not self.seed):
+                    found.setdefault(row, other)
+        return found
 
 
 def attempts(entries: Mapping[str, Json]) -> list[Json]:

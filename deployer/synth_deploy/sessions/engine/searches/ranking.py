@@ -1,189 +1,99 @@
-"""How good each prompt probably is, from all results at once.
+"""How good each prompt probably is, from all results at once, even a prompt that has not run.
 
-A prompt's true score is the seed prompt's plus the effects of its changes. Before any result, an effect
-is expected to be small, so a few lucky rows move an estimate only a little. Two trends carry what is
-learned about some edits over to others like them, with diminishing returns.
-
-Results on the same row are correlated, the more so the more changes two prompts share. That pairs every
-comparison as far as the rows allow, and takes out how hard a row is.
+Before any result an effect is expected to be small, so a few lucky rows move an estimate only a little.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from copy import copy
-from statistics import NormalDist, median
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
-from synth_deploy.sessions.engine.searches.posterior import Array, Posterior
-from synth_deploy.sessions.engine.searches.prompts import Prompts, Tried
+from synth_deploy.sessions.engine.searches.effects import Effects
+from synth_deploy.sessions.engine.searches.posterior import Array, Places, Posterior
+from synth_deploy.sessions.engine.searches.prompts import Changes, Prompts, Tried
 
-_NORMAL = NormalDist()
-
-
-class Prior(NamedTuple):
-    """What is expected before any result, in standard deviations of the rewards, as is all in this module."""
-
-    usual_effect: float
-    hopes: tuple[float, float] = (0, 0)
-    """The expected trends: for edits that come from the examples, and for the proposer's own ideas."""
+_SURE_ENOUGH_TO_REPLACE_THE_SEED = 0.7
 
 
-_HOPEFUL = Prior(0.15, (0.6, -0.2))
-"""For choosing what to try. A few rows cannot judge one sentence, so where it came from counts too."""
-_SCEPTICAL = Prior(0.2)
-"""For claiming a gain, which only results can show."""
+@dataclass(frozen=True)
+class Belief:
+    """What follows from one value for every effect."""
 
-_SHARED_DEVIATIONS = (10, 0.4, 0.4, 0.3)
-"""Effects of no one change: the seed prompt's score, that of any rewrite at all, and the two trends."""
-_SHARED = len(_SHARED_DEVIATIONS)
+    best: Tried
+    worth: Callable[[Changes], float]
 
 
 class Ranking:
+    """At one moment. Make a new one when there are more results."""
+
     def __init__(self, prompts: Prompts) -> None:
-        tried = prompts.all
-        self._index = {each.id: index for index, each in enumerate(tried)}
-        names = dict.fromkeys(name for each in tried for name in each.origin.changes)
-        self._columns = {name: column for column, name in enumerate(names, _SHARED)}
-        grounded = _relative({name: part for each in tried for name, part in each.origin.grounded.items()})
-        self._trends = np.array(
-            [[grounded.get(name, 0) for name in names], [1 - grounded.get(name, 1) for name in names]]
+        self.prompts, everyone = prompts, prompts.all
+        rewards, rows, who = _results(prompts)
+        self._scale = float(rewards.std()) or 1
+        self._effects = effects = Effects(prompts, np.unique(rows))
+        self._posterior = Posterior(
+            (rewards - rewards.mean()) / self._scale,
+            rows,
+            lambda some: effects.of_rollouts([everyone[each] for each in who[some]], rows[some]),
+            effects.kinds,
         )
-        """How far each change counts as taken from the examples, and as the proposer's own idea."""
-        holds = self._holds(*(each.origin.changes for each in tried))
-        rewards, self.scale = _standardized(prompts)
-        self._results = holds, *_evidence(rewards, holds[:, _SHARED:])
-        self._weigh(_HOPEFUL)
+        self._able = [each for each in everyone if each.is_able]
+        self._held_by_the_able = np.array([effects.anywhere(each) for each in self._able])
+        self.expected = self._belief(self._posterior.means)
+        self.leader = self.expected.best
+        """It may be a merge that has not run: its parts have."""
 
-    def without_hope(self) -> "Ranking":
-        (sceptical := copy(self))._weigh(_SCEPTICAL)
-        return sceptical
+    def best(self) -> Tried:
+        """What to hand over now. Of two prompts that look alike, it is the one that is known better."""
+        seed, ran = self.prompts.seed, (each for each in self._able if self.prompts.is_proven(each))
+        sure = [each for each in ran if self.chance(each, seed) >= _SURE_ENOUGH_TO_REPLACE_THE_SEED]
 
-    def _weigh(self, prior: Prior) -> None:
-        holds, self._prior = self._results[0], prior
-        shared = list(zip((0, 0, *prior.hopes), _SHARED_DEVIATIONS, strict=True))
-        self._effects = Posterior(*self._results, shared, prior.usual_effect)
-        self._means = holds @ self._effects.means
-        self._covariance = self._effects.covariance(holds)
+        def assured(tried: Tried) -> float:
+            doubt = self._scale * self._posterior.deviation(self._effects.anywhere(tried))
+            return self.gain(tried) - doubt
 
-    def lead(self, tried: Tried, over: Tried) -> tuple[float, float]:
-        """The expected difference in true score, and its standard deviation."""
-        one, other, covariance = self._index[tried.id], self._index[over.id], self._covariance
-        variance = covariance[one, one] + covariance[other, other] - 2 * covariance[one, other]
-        return float(self._means[one] - self._means[other]), math.sqrt(max(variance, 1e-12))
+        return max(sure, key=assured, default=seed)
 
-    def doubt(self, tried: Tried) -> float:
-        """The standard deviation of its true score."""
-        return math.sqrt(self._covariance[self._index[tried.id], self._index[tried.id]])
+    def gain(self, tried: Tried) -> float:
+        """How much higher its true mean reward is expected to be than the seed prompt's."""
+        return self._scale * float(
+            (self._effects.anywhere(tried) - self._effects.anywhere(self.prompts.seed))
+            @ self._posterior.means
+        )
 
     def chance(self, tried: Tried, over: Tried) -> float:
         """That it is truly the better one."""
-        lead, spread = self.lead(tried, over)
-        return _NORMAL.cdf(lead / spread)
+        step = self._effects.anywhere(tried) - self._effects.anywhere(over)
+        return NormalDist().cdf(float(step @ self._posterior.means) / self._posterior.deviation(step))
 
-    def chance_of_gain(self, before: Mapping[str, float], after: Mapping[str, float]) -> float:
-        """From one set of changes to another, whether or not a prompt has them yet."""
-        step = np.diff(self._holds(before, after), axis=0)
-        variance = self._effects.covariance(step).item()
-        return _NORMAL.cdf((step @ self._effects.means).item() / math.sqrt(max(variance, 1e-12)))
+    def opposites(self, seed: int) -> tuple[Belief, Belief]:
+        """Two random beliefs that fit the results. What one overrates, the other underrates."""
+        means, error = self._posterior.means, self._posterior.error(np.random.default_rng(seed))
+        return self._belief(means + error), self._belief(means - error)
 
-    def promise(self, tried: Tried, over: Tried) -> float:
-        """What we expect to gain from learning which of the two is better."""
-        lead, spread = self.lead(tried, over)
-        gap = abs(lead) / spread
-        return spread * (_NORMAL.pdf(gap) - gap * _NORMAL.cdf(-gap))
-
-    def plausible(self, seed: int) -> Callable[[Mapping[str, float]], float]:
-        """One random draw of every effect, as the score that it gives to any set of changes."""
-        draws = np.random.default_rng(seed)
-        known = self._effects.draw(draws)
-        untried: dict[str, float] = defaultdict(lambda: draws.normal(0, self._prior.usual_effect))
-
-        def score(changes: Mapping[str, float]) -> float:
-            new = sum(untried[name] * size for name, size in changes.items() if name not in self._columns)
-            return float(self._holds(changes)[0] @ known) + new
-
-        return score
-
-    def _holds(self, *prompts: Mapping[str, float]) -> Array:
-        """From each prompt's changes, a row that says how much it has of each effect."""
-        holds = np.zeros((len(prompts), _SHARED + len(self._columns)))
-        for row, changes in zip(holds, prompts, strict=True):
-            row[:2] = 1, bool(changes)
-            for name in changes.keys() & self._columns.keys():
-                row[self._columns[name]] = changes[name]
-        holds[:, 2:_SHARED] = np.log1p(holds[:, _SHARED:] ** 2 @ self._trends.T)
-        return holds
+    def _belief(self, values: Array) -> Belief:
+        scores = (self._held_by_the_able @ values).round(9)  # Of equals, the older prompt wins.
+        return Belief(self._able[scores.argmax()], self._effects.worth(values))
 
 
-def _relative(grounded: Mapping[str, float]) -> dict[str, float]:
-    """Beside the usual edit that takes up any words, which counts in full. Some tasks offer few.
-
-    The other edits set no standard: once the rows have nothing more to teach, they are most of all.
-    """
-    usual = median([part for part in grounded.values() if part] or [0])
-    return {name: min((part + 0.1) / (usual + 0.1), 1) for name, part in grounded.items()}
-
-
-def _standardized(prompts: Prompts) -> tuple[Array, float]:
-    """Rewards by row and prompt, NaN where there is none, and their standard deviation.
+def _results(prompts: Prompts) -> tuple[Array, Places, Places]:
+    """Each rollout's reward, row and prompt, in the order of the rows.
 
     Here alone, a failed rollout counts as the lowest reward seen, where another prompt managed the row.
-    Otherwise a prompt could gain by failing on the rows that it would get wrong.
+    Otherwise a prompt could gain by failing on the rows that it would get wrong. A prompt that mostly
+    fails gets no credit for the rest.
     """
-    rewards = np.full((len(prompts.rows), len(prompts.by_id)), np.nan)
-    failed = np.zeros(rewards.shape, bool)
-    rows = [prompts.position[row] for tried in prompts.all for row in tried.scores]
-    columns = np.repeat(range(len(prompts.by_id)), [len(tried.scores) for tried in prompts.all])
-    ran = np.array(rows, int), columns
-    rewards[ran] = [score.reward for tried in prompts.all for score in tried.scores.values()]
-    failed[ran] = np.isnan(rewards[ran])
-    used = ~np.isnan(rewards).all(axis=1)
-    if not used.any():
-        return rewards[used], 1
-    rewards, failed = rewards[used], failed[used]
-    failed[:, 0] = False  # A prompt does not gain from the seed prompt's bad luck.
-    rewards[failed] = np.nanmin(rewards)
-    scale = float(np.nanstd(rewards)) or 1
-    return (rewards - np.nanmean(rewards)) / scale, scale
-
-
-def _evidence(rewards: Array, holds: Array) -> tuple[Array, Array]:
-    """What the rewards say about the prompts' true scores: its precision, and the precision-weighted mean."""
-    count = len(holds)
-    precision, evidence = np.zeros((count, count)), np.zeros(count)
-    known = ~np.isnan(rewards)
-    covariance, sizes = _covariance_on_a_row(rewards, holds), known.sum(axis=1)
-    for size in np.unique(sizes):  # Rows with equally many results are solved together.
-        rows = sizes == size
-        who = np.nonzero(known[rows])[1].reshape(-1, size)
-        pairs = who[:, :, None], who[:, None, :]
-        inverse = np.linalg.inv(covariance[pairs])
-        np.add.at(precision, pairs, inverse)
-        np.add.at(
-            evidence, who, np.einsum("rij,rj->ri", inverse, rewards[rows][known[rows]].reshape(-1, size))
-        )
-    return precision, evidence
-
-
-def _covariance_on_a_row(rewards: Array, holds: Array) -> Array:
-    """Between the results of any two prompts. Its size and the correlation are measured, not assumed."""
-    known = (~np.isnan(rewards)).astype(float)
-    counts = known.sum(axis=0)
-    off = np.nan_to_num(rewards - np.nansum(rewards, axis=0) / np.maximum(counts, 1))
-    variance = max(((off**2).sum() + 1) / (np.maximum(counts - 1, 0).sum() + 1), 0.05)
-    shared = known.T @ known
-    np.fill_diagonal(shared, 0)
-    squares = (off**2).T @ known
-    disagreement = (squares + squares.T - 2 * off.T @ off).sum() / (2 * variance)
-    # Twenty imagined pairs keep the first few real ones from deciding.
-    correlation = np.clip(1 - (disagreement + 10) / (shared.sum() + 20), 0.02, 0.95)
-    lengths = (holds**2).sum(axis=1)
-    distance = lengths[:, None] + lengths[None, :] - 2 * holds @ holds.T
-    usual = ((shared * distance).sum() + 1) / (shared.sum() + 1)
-    # Half of the disagreement is put down to chance, and half to the changes.
-    result: Array = correlation ** ((1 + distance / usual) / 2)
-    np.fill_diagonal(result, 1)
-    return result * float(variance)
+    ran = [
+        (prompts.position[row], who, None if who and tried.is_broken else score.reward)
+        for who, tried in enumerate(prompts.all)
+        for row, score in tried.scores.items()
+    ]
+    if all(reward is None for _, _, reward in ran):
+        ran = [(0, 0, 0)]  # One reward alone tells nothing either, and needs no special case.
+    table = np.array(sorted(ran, key=lambda each: each[0]), float)
+    rows, who, rewards = table[:, 0].astype(int), table[:, 1].astype(int), table[:, 2]
+    failed = np.isnan(rewards)
+    # A prompt does not gain from the seed prompt's bad luck.
+    counts = ~failed | (np.isin(rows, rows[~failed]) & (who > 0))
+    return np.where(failed, np.nanmin(rewards), rewards)[counts], rows[counts], who[counts]

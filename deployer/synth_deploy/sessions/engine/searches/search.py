@@ -1,13 +1,14 @@
 """Runs a search: starts attempts at new prompts, and rollouts, whenever there is room for one.
 
 Nothing waits for a whole batch. Each new prompt adds a share of rollouts to what may be spent, and the
-race decides who gets them. Up to `population` attempts are open at a time, and the next one starts as
-soon as a share is used or a prompt's race is decided.
+heats decide who gets them. Up to `population` attempts are open at a time, and the next one starts as soon
+as a share is used or nothing is left to run.
 
 Every choice follows from the results so far, and those are in the journal. So a search that starts
 again goes on from them, whatever order they came in.
 """
 
+from collections import deque
 from functools import partial
 
 from synth_deploy.contract.json_values import Json
@@ -20,11 +21,12 @@ from synth_deploy.sessions.engine.rollouts.scores import Score
 from synth_deploy.sessions.engine.rollouts.task import SessionTask
 from synth_deploy.sessions.engine.searches.attempts import Algorithm, Attempts
 from synth_deploy.sessions.engine.searches.failures import Failures
+from synth_deploy.sessions.engine.searches.heats import Heat, Heats
 from synth_deploy.sessions.engine.searches.progress import SearchProgress
-from synth_deploy.sessions.engine.searches.prompts import Origin, Prompts, Tried
-from synth_deploy.sessions.engine.searches.race import Race
+from synth_deploy.sessions.engine.searches.prompts import HEAT_ROWS, Origin, Prompts, Tried
+from synth_deploy.sessions.engine.searches.ranking import Belief, Ranking
 
-_RESULTS_BETWEEN_RANKINGS = 4
+_RESULTS_BETWEEN_RANKINGS = 8
 _AHEAD_OF_A_PROPOSAL = 0.25
 """The part of a prompt's share that may be spent while it is being written."""
 _MOST_PATIENCE = 10
@@ -50,7 +52,9 @@ class Search:
         self._calls = calls
         self._budget = task.runner.budget
         self._failures = Failures(task, prompts, plan.heldout)
-        self._race = Race(prompts)
+        self._ranking = Ranking(prompts)
+        self._heats = Heats(prompts, plan.share, self._best_under)
+        self._waiting: deque[tuple[Tried, str]] = deque()
         self._unranked = 0
         made = dict.fromkeys(
             candidate_id(each["candidate"]) for each in attempts.ended if "candidate" in each
@@ -66,7 +70,7 @@ class Search:
         self._planned = plan.generations * plan.population
         self.stopped_gaining = False
 
-    def run(self, journal: Journal) -> Race:
+    def run(self, journal: Journal) -> Ranking:
         for entry in list(journal.entries.values()):
             if "id" in entry and entry.get("row") in self._prompts.position:  # It is paid for and under way.
                 self._finished -= 1
@@ -78,21 +82,21 @@ class Search:
         self._failures.check()
         self._attempts.require_some_use(at_the_end=True)
         while len(self._progress.history) * self._plan.population < len(self._outcomes):
-            self._progress.end_generation(self._race)
-        return self._race
+            self._progress.end_generation(self._ranking)
+        return self._ranking
 
     def _advance(self) -> bool:
         """Start all that there is room for. False once nothing is under way."""
         # Ranking many prompts is slow, and one more result changes little.
-        due = max(_RESULTS_BETWEEN_RANKINGS, len(self._prompts.by_id) // 8)
-        if self._unranked >= due or not self._running:
-            self._race, self._unranked = Race(self._prompts), 0
+        due = max(_RESULTS_BETWEEN_RANKINGS, self._finished // 32)
+        if self._unranked >= due or (self._unranked and not self._running):
+            self._ranking, self._unranked = Ranking(self._prompts), 0
         if self._failures.are_suspect:
             if self._running:
                 return True
             self._failures.check()
         if self._has_baseline():
-            self._progress.announce_seed(self._race)
+            self._progress.announce_seed(self._ranking)
             self._close_attempts()
             self._start_attempts()
         self._start_rollouts()
@@ -111,21 +115,18 @@ class Search:
         return True
 
     def _close_attempts(self, at_least: int = 0) -> None:
-        """An attempt is closed once its share is used, or its race is decided."""
-        plan, race = self._plan, self._race
+        """An attempt is closed once its share is used."""
+        plan, ranking = self._plan, self._ranking
         # Half a share of slow rollouts holds nothing up.
         used = (self._finished + min(self._running, plan.share // 2) - plan.first_rows) // plan.share
-        # After an attempt that gave nothing new, the next waits for new results, or it would give the same.
-        has_news = all(tried in race.proven or not tried.running for tried in self._outcomes if tried)
-        decided = sum(race.is_decided(tried) if tried else has_news for tried in self._outcomes)
-        self._closed = max(self._closed, at_least, min(max(used, decided), len(self._outcomes)))
+        self._closed = max(self._closed, at_least, min(used, len(self._outcomes)))
         while (len(self._progress.history) + 1) * plan.population <= self._closed and self._may_attempt():
-            self._progress.end_generation(race)
+            self._progress.end_generation(ranking)
             self.stopped_gaining = self._is_out_of_patience()
 
     def _is_out_of_patience(self) -> bool:
         """The longer the search was gaining, the longer it waits for more."""
-        patience, gaining = self._plan.patience, self._progress.last_gain(self._race)
+        patience, gaining = self._plan.patience, self._progress.last_gain(self._ranking)
         stalled = len(self._progress.history) - gaining
         return patience is not None and stalled >= min(patience + gaining, _MOST_PATIENCE)
 
@@ -143,15 +144,15 @@ class Search:
         return (
             not self.stopped_gaining
             and self._opened < self._planned
-            and self._budget.affords(proposals, self._sent + proposals * self._race.fewest_rows)
+            and self._budget.affords(proposals, self._sent + proposals * self._prompts.fewest_rows)
         )
 
     def _start_attempts(self) -> None:
         attempts, population = self._attempts, self._plan.population
         while self._opened < self._closed + population and self._may_attempt():
             self._merge()
-            stalled = len(self._progress.history) - self._progress.last_gain(self._race)
-            attempt = self._algorithm.attempt(attempts.next_number, self._race, stalled)
+            stalled = len(self._progress.history) - self._progress.last_gain(self._ranking)
+            attempt = self._algorithm.attempt(attempts.next_number, self._ranking, stalled)
             if attempt is None and (self._running or self._proposing):
                 return  # Their results may give it something to try.
             mistakes = attempts.mistakes() + self._failures.of_prompts()
@@ -162,26 +163,35 @@ class Search:
             self._calls.start(make, self._take_attempt)
 
     def _merge(self) -> None:
-        candidate, origin = self._algorithm.merge(self._race)
-        if candidate_id(candidate) not in self._prompts.by_id and Program(self._plan.program).fits(candidate):
-            generation = min(len(self._progress.history) + 1, self._plan.generations)
-            self._attempts.keep_merge(candidate, origin, generation)
-            self._prompts.add(candidate, origin, generation)
-            self._race = Race(self._prompts)
+        self._ranking.leader = self._best_under(self._ranking.expected)
+
+    def _best_under(self, belief: Belief) -> Tried:
+        """A merge, which is added to the prompts unless one of them has the same changes."""
+        candidate, origin = self._algorithm.merge(belief)
+        known = next((each for each in self._prompts.all if each.origin.changes == origin.changes), None)
+        if known := known or self._prompts.by_id.get(candidate_id(candidate)):
+            return known if known.is_able else belief.best
+        if not Program(self._plan.program).fits(candidate):
+            return belief.best
+        generation = min(len(self._progress.history) + 1, self._plan.generations)
+        self._attempts.keep_merge(candidate, origin, generation)
+        return self._prompts.add(candidate, origin, generation)
 
     def _try_a_last_merge(self) -> None:
         """With all results in. No prompt is handed over before it has run."""
         self._merge()
-        last = self._race.leader
+        room, rows = self._budget.limit - self._sent, self._prompts.fewest_rows
+        finalists = (each for each in self._prompts.all if each.is_able and each.sent + room >= HEAT_ROWS)
+        last = max(finalists, key=self._ranking.gain, default=self._prompts.seed)
+        self._waiting = deque(self._heats.alone(last, rows))
         while True:
-            is_short = len(last.scores) + len(last.running) < self._race.fewest_rows
-            if is_short and self._has_room() and (rollout := self._race.next_row(last)):
-                self._start_rollout(*rollout)
+            if self._waiting and self._has_room():
+                self._start_rollout(*self._waiting.popleft())
             elif self._running:
                 self._calls.wait()
             else:
                 break
-        self._race = Race(self._prompts)
+        self._ranking = Ranking(self._prompts)
 
     def _has_room(self) -> bool:
         return self._running < self._task.at_once and self._sent + 1 <= self._budget.limit
@@ -189,28 +199,30 @@ class Search:
     def _take_attempt(self, entry: Json) -> None:
         self._proposing -= 1
         is_new = "candidate" in entry and candidate_id(entry["candidate"]) not in self._prompts.by_id
-        origin = Origin(**entry.get("origin", {}))
+        origin = Origin.read(entry.get("origin", {}))
         self._outcomes.append(
             self._prompts.add(entry["candidate"], origin, entry["generation"]) if is_new else None
         )
-        self._race, self._unranked = Race(self._prompts), 0
         self._attempts.require_some_use(at_the_end=False)
 
     def _start_rollouts(self) -> None:
-        plan, race = self._plan, self._race
-        shares = len(self._outcomes) + _AHEAD_OF_A_PROPOSAL * self._proposing
-        # The last merge needs its first rows.
-        allowed = min(plan.first_rows + plan.share * shares, self._budget.limit - race.fewest_rows)
-        more_to_come = self._may_attempt()
         while self._has_room():
-            # The leader's failures on new rows are what the next proposals are written from.
-            wants_rows = more_to_come or len(race.leader.scores) + len(race.leader.running) < plan.first_rows
-            rollout = race.first_rollout(plan.first_rows)
-            if not rollout and self._sent < allowed:
-                rollout = race.next_rollout() or (race.next_row(race.leader) if wants_rows else None)
-            if not rollout:
+            self._waiting = self._waiting or deque(self._next_heat())
+            if not self._waiting:
                 return
-            self._start_rollout(*rollout)
+            self._start_rollout(*self._waiting.popleft())
+
+    def _next_heat(self) -> Heat:
+        plan = self._plan
+        if (heat := self._heats.alone(self._prompts.seed, plan.first_rows)) or not self._opened:
+            return heat
+        # The last merge needs its rows, and so do the prompts that are being written.
+        spare = self._budget.limit - self._sent - self._prompts.fewest_rows - HEAT_ROWS * self._proposing
+        if heat := self._heats.of_a_proposal(self._ranking, spare):
+            return heat
+        shares = len(self._outcomes) + _AHEAD_OF_A_PROPOSAL * self._proposing
+        is_due = self._sent < plan.first_rows + plan.share * shares
+        return self._heats.of_opposites(self._ranking, spare) if is_due else []
 
     def _start_rollout(self, tried: Tried, row: str) -> None:
         tried.running.add(row)
@@ -226,5 +238,5 @@ class Search:
         # A rollout that was sent twice counts twice.
         self._finished = max(self._finished + bool(score), self._budget.rollouts - self._running)
         if score:
-            tried.add(row, score)
+            self._prompts.take(tried, row, score)
             self._failures.note(tried, row, score)
