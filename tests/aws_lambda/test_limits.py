@@ -191,9 +191,12 @@ def test_what_lambda_cannot_run_is_refused_before_any_upload(site, tmp_path, fla
 
 
 def test_too_much_is_refused_with_the_largest_named(site, tmp_path):
-    task = project(tmp_path)
-    with open(tmp_path / "weights.bin", "wb") as sparse:
+    task, home = project(tmp_path / "task"), tmp_path / "home"
+    with open(task.with_name("weights.bin"), "wb") as sparse:
         sparse.truncate(6 * 2**30)
-    refused = site.run("lambda", task, "--include", "weights.bin", "--dry-run")
+    refused = site.run(
+        "lambda", task, "--include", "weights.bin", "--dry-run", env={"SYNTH_DEPLOY_HOME": str(home)}
+    )
     assert refused.returncode == 3
+    assert max(each.stat().st_size for each in home.rglob("*")) < 2**30  # It was not copied first.
     assert re.search(r"limit is 6,144 MiB.*6,144 MiB weights.bin.*pydantic", " ".join(refused.stderr.split()))

@@ -37,7 +37,7 @@ def test_a_session_from_create_to_results(api, task, machine):
     path = f"/sessions/{created['session_id']}"
 
     with connect_sse(api, "GET", f"{path}/events") as dropped:
-        first = next(dropped.iter_sse())
+        first = next(each for each in dropped.iter_sse() if each.data)
     eventually(lambda: len(task.requests) > 5)
     assert api.patch(path, json={"state": "paused"}).json()["status"] == "paused"
     progress = api.get(path).json()["progress"]
@@ -47,7 +47,7 @@ def test_a_session_from_create_to_results(api, task, machine):
     with connect_sse(api, "GET", f"{path}/events", headers={"last-event-id": first.id}) as resumed:
         assert api.patch(path, json={"state": "running"}).json()["status"] == "running"
         task.released.set()
-        events = [first, *resumed.iter_sse()]
+        events = [first, *(each for each in resumed.iter_sse() if each.data)]
     assert [int(each.id) for each in events] == list(range(1, len(events) + 1))
     assert {each.event for each in events} == {"evaluation_complete", "generation_complete", "job_complete"}
 

@@ -80,7 +80,7 @@ class Served:
         while not found or found[-1].event not in ("job_complete", "error"):
             headers = {"last-event-id": found[-1].id} if found else {}
             with connect_sse(self.http, "GET", f"{PATH}/{session_id}/events", headers=headers) as stream:
-                found += stream.iter_sse()
+                found += (each for each in stream.iter_sse() if each.data)  # A keep-alive has none.
         assert [int(each.id) for each in found] == list(range(1, len(found) + 1))
         return found
 
