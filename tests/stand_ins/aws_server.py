@@ -77,7 +77,8 @@ def from_function(headers):
 
 @around(lambda_runtime, "_detect_runtime_binary")
 def run_the_version_asked_for(original, runtime):
-    return launchers.get(runtime, ""), original(runtime)[1]
+    rare_collections = "import gc; gc.set_threshold(100_000)\n" if settings["quick_starts"] else ""
+    return launchers.get(runtime, ""), rare_collections + original(runtime)[1]
 
 
 @around(lambda_runtime.Worker, "_drain_stderr_bounded")
