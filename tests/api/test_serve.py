@@ -163,6 +163,13 @@ def test_a_second_task_made_on_the_way_is_refused(site, tmp_path, source):
 
 
 @local
+def test_a_seed_prompt_that_holds_a_secret_is_the_same_task(site, tmp_path):
+    serve = SERVE.replace('on="local"', 'on="local", secrets=["SEED"]')
+    result = run_script(site, tmp_path, f"{MODULE}{GUARD}{serve}", env={"SEED": "0f8e2a77c1d94b35aa"})
+    assert result.stdout.split() == ["1"], result.stderr
+
+
+@local
 def test_a_task_that_depends_on_a_variable_left_behind_is_refused(site, tmp_path):
     result = run_script(site, tmp_path, f"{MODULE}{GUARD}{SERVE}", env={"SEED": "Mine."})
     assert "CheckError" in result.stderr and "--secret SEED" in result.stderr

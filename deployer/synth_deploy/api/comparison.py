@@ -4,6 +4,8 @@ The platform makes the task again from source, without this process's environmen
 """
 
 import asyncio
+import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,6 +13,7 @@ import httpx
 
 from synth_deploy.api.deployment import Deployment
 from synth_deploy.common.errors import CheckError
+from synth_deploy.contract.pseudonyms import PSEUDONYM
 
 _COMPARED = {"/program": "seed_candidate", "/taskset": "splits"}
 
@@ -24,13 +27,20 @@ def check_same_task(task: Any, deployment: Deployment) -> None:
     with deployment.client() as client:
         for route, expected in here.items():
             reply = client.get(route)
-            if reply.is_success and (found := reply.json().get(_COMPARED[route])) != expected:
+            if reply.is_success and not _is_same(expected, found := reply.json().get(_COMPARED[route])):
                 raise CheckError(
                     f"The deployed task is not the one in this program: its {_COMPARED[route]} differs.",
                     detail=f"here:     {expected!r:.300}\ndeployed: {found!r:.300}",
                     hint="Pass the variables that it reads with env= or secrets=. "
                     "If it differs from run to run by design, pass check=False.",
                 )
+
+
+def _is_same(here: Any, deployed: Any) -> bool:
+    """A pseudonym stands for whatever is in its place here."""
+    around = PSEUDONYM.split(json.dumps(deployed, sort_keys=True))[::2]
+    pattern = ".+?".join(map(re.escape, around))
+    return here == deployed or bool(re.fullmatch(pattern, json.dumps(here, sort_keys=True)))
 
 
 async def _answers(app: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -10,6 +10,7 @@ from synth_deploy.contract.routes import KEY_PREFIX
 
 # An env file also holds values such as "1" or "true"; hiding those would only garble the text.
 SHORTEST_SECRET = 6
+SECRET_NAME = re.compile(r"(?i)(^|_)(API_?KEY|KEY(_ID)?|TOKEN|SECRET|PASSWORD|PASSWD|PASS|PAT|CREDENTIALS?)$")
 # A secret that is a URL, a connection string, JSON or a header holds smaller ones, which may show alone.
 _INNER_SECRETS = (
     re.compile(r"://[^/:@\s]*:(\S+)@"),
@@ -23,13 +24,7 @@ _INNER_SECRETS = (
 
 class Mask:
     def __init__(self, secrets: Iterable[str]) -> None:
-        # Logs pass line by line, and errors often quote a value or put it in a URL.
-        pieces = {piece.strip() for secret in secrets for piece in (secret, *secret.splitlines())}
-        inner = {found for piece in pieces for pattern in _INNER_SECRETS for found in pattern.findall(piece)}
-        pieces |= inner | set(map(unquote, inner))
-        forms = {form for piece in pieces if len(piece) >= SHORTEST_SECRET for form in _forms(piece)}
-        longest_first = sorted(forms, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first))) if forms else None
+        self._pattern = any_of({form for secret in secrets for form in forms_of(secret)})
 
     def __call__(self, text: str) -> str:
         return self._pattern.sub("***", text) if self._pattern else text
@@ -57,6 +52,22 @@ class Mask:
             return masked.encode(errors="surrogateescape")
 
 
-def _forms(secret: str) -> tuple[str, ...]:
+def forms_of(secret: str, counts: Callable[[str], object] = bool) -> set[str]:
+    """Logs pass line by line, and errors often quote a value or put it in a URL.
+
+    `counts` chooses among the value and its lines. The smaller secrets in them always count.
+    """
+    pieces = {piece.strip() for piece in (secret, *secret.splitlines())}
+    inner = {found for piece in pieces for pattern in _INNER_SECRETS for found in pattern.findall(piece)}
+    pieces = {*filter(counts, pieces), *inner, *map(unquote, inner)}
+    return {form for piece in pieces if len(piece) >= SHORTEST_SECRET for form in _spellings(piece)}
+
+
+def any_of(forms: Iterable[str]) -> re.Pattern[str] | None:
+    longest_first = sorted(forms, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first))) if longest_first else None
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
     in_urls = [how(secret, safe, errors="replace") for how in (quote, quote_plus) for safe in ("", "/")]
     return secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], *in_urls

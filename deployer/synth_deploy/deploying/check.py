@@ -1,5 +1,6 @@
 """Tries a revision through the URL, as the optimizer will, before it takes traffic."""
 
+import json
 import re
 import secrets
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from synth_deploy.contract.client import TaskClient, TaskError, UnreachableError
 from synth_deploy.contract.json_values import Json, section
 from synth_deploy.contract.limits import CALL_SECONDS, OUTAGE_SECONDS, START_SECONDS
 from synth_deploy.contract.model_calls import ModelUsage, provider_fault, usage_of
+from synth_deploy.contract.pseudonyms import PSEUDONYM
 from synth_deploy.contract.requests import first_row_query, rollout_request, task_name
 from synth_deploy.contract.results import OPEN_STATUSES
 from synth_deploy.contract.urls import complaint
@@ -71,6 +73,11 @@ class Check:
             found = self._inspect(BEFORE_A_TRIAL if has_trial and not second else "")
             answers, rows = found["answers"], found["rows"]
             findings = CheckResult(self._copies(answers), found["missing_variables"], found["one_at_a_time"])
+            for name in sorted(set(PSEUDONYM.findall(json.dumps(answers)))):
+                self._reporter.note(
+                    f"The task's prompt or rows hold the secret {name}, so clients get a pseudonym for it. "
+                    "If it is no secret, pass it with --env."
+                )
             if second or (rows and not has_trial):
                 self._reporter.detail("comparing the rows of two imports")
                 _require_same(rows, (second.result() if second else self._inspect())["rows"])

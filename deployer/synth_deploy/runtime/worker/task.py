@@ -10,9 +10,11 @@ from dataclasses import replace
 from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.limits import CALL_SECONDS
 from synth_deploy.contract.masking import Mask
+from synth_deploy.contract.pseudonyms import Pseudonyms
 from synth_deploy.contract.refusals import RefusalError
 from synth_deploy.contract.results import DETAIL_CHARACTERS
 from synth_deploy.contract.rollout_routes import PREPARE
+from synth_deploy.contract.routes import ROWS
 from synth_deploy.runtime.deployment import BEFORE_A_TRIAL, INSPECTION_ROUTE
 from synth_deploy.runtime.messages import Request, Response
 from synth_deploy.runtime.rollouts.answers import AnswerStore
@@ -42,6 +44,7 @@ class Task:
             log(self._mask(line))
 
         self._mask = Mask(workspace.source.secrets.values())
+        self._pseudonyms = Pseudonyms(workspace.source.secrets)
         models = ModelCalls(self._mask, workspace.source.spec.transcripts)
         self.supervisor = Supervisor(workspace, machine, models, masked_log)
         self.pool = Pool(workspace, self.supervisor, revision, masked_log)
@@ -90,9 +93,11 @@ class Task:
             if await self.pool.allow_write(error) and request.method == "GET":
                 return await self.call(request)
             return Response.error(500, self.describe(error))
-        if response.status < 400:
-            return response
-        return replace(response, body=self._mask.body(response.body))
+        if response.status >= 400:
+            return replace(response, body=self._mask.body(response.body))
+        if request.path in ("/program", *ROWS):
+            return replace(response, body=self._pseudonyms.hide(response.body))
+        return response
 
     async def close(self) -> None:
         self.supervisor.close()
@@ -106,6 +111,7 @@ class Task:
     @asynccontextmanager
     async def _slot(self, run: Run, seconds: float) -> AsyncIterator[tuple[Slot, Dialect, Send]]:
         async def send(request: Request) -> Response:
+            request = replace(request, body=self._pseudonyms.restore(request.body))
             return await slot.request(request, has_turn=self.supervisor.turn.held_by(run) is not None)
 
         async with self.pool.slot(run) as slot, run.time_limit(seconds):

@@ -1,0 +1,98 @@
+"""A secret that the task puts into its rows and its prompt reaches the task again, and nobody else."""
+
+import json
+import re
+
+import pytest
+
+from tests.support import model as stand_in_model
+from tests.support.harness import Site, write_files
+
+SECRETS = {"IMAGE_KEY": 'k3y/of "images"', "SIGNATURE": "0f8e2a77c1d94b35aa", "TOPIC": "parcels and refunds"}
+TASK = """
+import os
+from urllib.parse import quote
+
+from fastapi import FastAPI
+
+app = FastAPI()
+KEY, SIGNATURE, TOPIC = (os.environ[name] for name in ("IMAGE_KEY", "SIGNATURE", "TOPIC"))
+SEED = f"Sort {TOPIC}. Sign with {SIGNATURE}."
+
+
+def row(task_id):
+    image = f"http://127.0.0.1/{task_id}.png?key={quote(KEY)}"
+    return {"task_id": task_id, "image": image, "by": {KEY: [KEY]}}
+
+
+@app.get("/program")
+def program():
+    return {"seed_candidate": {"system": SEED}}
+
+
+@app.get("/taskset")
+def taskset():
+    return {"splits": {"train": 8, "test": 6}}
+
+
+@app.post("/taskset/tasks")
+def rows(request: dict):
+    return {"tasks": [row(each) for each in request["task_ids"]]}
+
+
+@app.post("/rollout")
+def rollout(request: dict):
+    prompt, task = request["candidate"]["system"], request["task"]
+    whole = row(task["task_id"]).items() <= task.items() and prompt.startswith(SEED)
+    feedback = "The prompt lacks this rule: Look closely."
+    return {"reward": whole * (1 if "Look closely." in prompt else 0.5), "feedback": feedback}
+"""
+
+
+@pytest.fixture(scope="module")
+def deployed(tmp_path_factory):
+    folder = write_files(tmp_path_factory.mktemp("images"), {"requirements.txt": "fastapi", "task.py": TASK})
+    site = Site("local", tmp_path_factory.mktemp("home"))
+    with stand_in_model.running() as proposer:
+        site.env |= proposer.env | SECRETS
+        flags = [word for name in SECRETS for word in ("--secret", name)]
+        deployed = site.deploy(folder / "task.py", *flags, "--concurrency", 2)
+        deployed.proposer = proposer
+        yield deployed
+        site.clean_up()
+
+
+def shows_a_secret(content):
+    return b"k3y" in content or SECRETS["SIGNATURE"].encode() in content
+
+
+def test_a_session_scores_whole_rows_and_keeps_no_secret(deployed):
+    site, name = deployed.site, deployed.name
+    assert "hold the secret IMAGE_KEY" in " ".join(deployed.stderr.split())
+    done = site.run("session", "create", name, "--on", "local", "--generations", 1, "--optimize", "--json")
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout.splitlines()[-1])
+    assert (results["heldout"]["seed_reward"], results["heldout"]["best_reward"]) == (0.5, 1)
+
+    asked = "\n".join(deployed.proposer.questions)
+    assert "Sort parcels and refunds. Sign with synth-secret.SIGNATURE." in asked
+    exported = site.run("rollouts", name, "export", "--on", "local").stdout
+    assert "key=synth-secret.IMAGE_KEY." in exported
+    assert not shows_a_secret((asked + exported + done.stdout + done.stderr).encode())
+    assert site.run("session", "report", name, "--out", "report.html").returncode == 0
+    assert not shows_a_secret((site.home / "report.html").read_bytes())
+
+
+def test_the_spec_s_rows_come_back_whole_too(deployed):
+    reply = deployed.http.post("/dataset/rows", json={"split": "test", "seeds": [1]})
+    assert not shows_a_secret(reply.content)
+    candidate = deployed.http.get("/program").json()["seed_candidate"]
+    assert deployed.rollout(dataset_row=reply.json()["rows"][0], candidate=candidate)["reward"] == 0.5
+
+
+def test_a_pseudonym_of_another_value_is_never_scored(deployed):
+    seed = deployed.http.get("/program").json()["seed_candidate"]["system"]
+    stale = re.sub(r"[0-9a-f]{12}", "0" * 12, seed)
+    result = deployed.rollout(split="train", seed=0, candidate={"system": stale})
+    assert result["status"] == "failed"
+    assert "a value of the secret SIGNATURE that this deployment does not have" in result["status_detail"]
