@@ -18,6 +18,9 @@ BEFORE_A_TRIAL = "before-a-trial"
 TRIAL_ID = re.compile("check_[0-9a-f]{12}")
 # A gateway routes by a record at most this old, so a writer that waits this long knows that it holds.
 ROUTING_SECONDS = 0.25
+# A kept worker of the first release reads the record too, and refuses a task with fields that it does not
+# know. So these are stored in the placement, which it looks into only for its own revision.
+_LATER_FIELDS = ("independent", "transcripts", "withheld")
 
 
 def description_document(revision_id: str) -> str:
@@ -146,20 +149,18 @@ class DeploymentRecord:
 
     def encode(self) -> bytes:
         fields, defaults = asdict(self), asdict(TaskSpec())
-        for revision in fields[
-            "revisions"
-        ]:  # A kept revision's worker reads this too, and knows fewer fields.
-            revision["task"] = {
-                name: value for name, value in revision["task"].items() if value != defaults[name]
-            }
+        for revision in fields["revisions"]:
+            later = {name: revision["task"].pop(name) for name in _LATER_FIELDS}
+            if chosen := {name: value for name, value in later.items() if value != defaults[name]}:
+                revision["placement"]["task"] = chosen
         return json.dumps({"format": FORMAT, **fields}).encode()
 
     @classmethod
     def decode(cls, content: bytes) -> Self:
         fields = readable(json.loads(content))
-        revisions = [
-            Revision(**{**without_retired(each), "task": TaskSpec(**each["task"])})
-            for each in fields.pop("revisions")
-        ]
+        revisions = []
+        for each in fields.pop("revisions"):
+            task = TaskSpec(**each["task"], **each.get("placement", {}).pop("task", {}))
+            revisions.append(Revision(**{**without_retired(each), "task": task}))
         keys = [UrlKey(**each) for each in fields.pop("keys")]
         return cls(**fields, revisions=revisions, keys=keys)
