@@ -7,13 +7,11 @@ prompts are found again by putting the proposer's replies into known prompts, an
 import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
 
 from synth_deploy.contract.json_values import Json
 from synth_deploy.sessions.engine.planning.plan import Plan
 from synth_deploy.sessions.engine.planning.program import Program
 from synth_deploy.sessions.engine.rollouts.runner import candidate_id, rollout_key
-from synth_deploy.sessions.engine.searches.prompts import Origin
 from synth_deploy.sessions.shapes import Candidate
 
 _MOST_COMBINATIONS = 20_000
@@ -41,7 +39,7 @@ def upgraded(plan: Plan, entries: Mapping[str, Json]) -> dict[str, Json]:
                 "place": number,
                 "generation": (number - 1) // plan.population + 1,
                 "candidate": candidate,
-                "origin": asdict(Origin([candidate_id(seed)], {str(number): 1})),
+                "origin": {"parents": [candidate_id(seed)], "changes": {str(number): 1}},
             }
     return changed | {"task": entries["task"] | {"searched_before": []}}
 
