@@ -90,16 +90,71 @@ def test_an_edit_fits_into_another_prompt_and_can_be_taken_back(theirs, ours_too
     assert edit.reverse.made_in(both) == ours_too
 
 
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "If in doubt, wait, and ask.",
+        "Avoid slang, e.g. gonna vs. going to.",
+        "Refund only if paid; otherwise, escalate.",
+        'Say "I do not know. Please call us." when unsure.',
+        "Be exact (no guesses. Ever) with sums.",
+        '{\n  "label": "x",\n  "more": {\n    "sure": [true]\n  }\n}',
+    ],
+)
+def test_a_new_sentence_is_not_taken_apart(sentence):
+    (edit,) = edits_between("system", LIST, f"{LIST}\n{sentence}")
+    assert edit.new == sentence
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("If it is late, and paid, refund it.", "If it is late, and paid, do not refund it."),
+        ("Greet them, ask for the id, refund it.", "Greet them, ask for the id, never refund it."),
+        ('Reply {"a": 1, "b": 2, "c": 3}', 'Reply {"a": 1, "b": 2, "c": 3, "d": 4}'),
+        ('{\n  "why": "y"\n}', '{\n  "why": "y",\n  "more": {\n    "a": 1\n  }\n}'),
+    ],
+)
+def test_clauses_that_need_each_other_change_together(old, new):
+    (edit,) = edits_between("system", f"{LIST}\n{old}", f"{LIST}\n{new}")
+    assert (edit.old, edit.new) == (old, new)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "other", "merged"),
+    [
+        ("\n\nMail:", "\n\n## Ads\n- Bin them.\n\nMail:", ("left.", "left.\n- Pay."), None),
+        ("\n\nMail:", "\n\nNever do these:\n- Guess.\n\nMail:", ("right.", "right.\n- File."), None),
+        ("- Go right.", "- Be brief.\n- Call us.\n- Go right.", ("Sort", "File"), "- Call us.\n- Go right."),
+        ("- Go right.", "- Go right. Call us.", ("Go right", "Turn"), "Call us.\n- Turn."),
+        ("- Be brief. Go left.", "- Go left.", ("Sort", "File"), None),
+        ("Sort it.", "Sort it. \u9000\u6b3e\uff01", ("Go left", "Turn"), None),
+    ],
+)
+def test_a_merge_keeps_sentences_under_their_headings(before, after, other, merged):
+    text = "Sort it.\n\n## Bills\n- Be brief. Go left.\n\n## Legal\n- Go right.\n\nMail: {text}"
+    (edit,) = edits_between("system", text, text.replace(before, after))
+    expected = text.replace(before, merged or after).replace(*other)
+    assert edit.made_in(text.replace(*other)) == expected
+
+
+def test_a_heading_goes_with_the_last_sentence_under_it():
+    first, second = edits_between("system", LIST, longer := f"{LIST}\n\nNever:\n- Guess.\n- Lie.")
+    assert first.reverse.made_in(longer) == f"{LIST}\n\nNever:\n- Lie."
+    assert first.reverse.made_in(second.reverse.made_in(longer)) == LIST
+
+
+def test_a_merged_list_is_numbered_anew_unless_its_numbers_mean_something():
+    (edit,) = edits_between("system", LIST, LIST.replace("\nBe", "\n3. Ads go out.\nBe"))
+    assert "\n3. Ads go out.\n4. Pay.\n" in edit.made_in(LIST.replace("\nBe", "\n3. Pay.\nBe"))
+    assert "\n9. Pay.\n" in edit.made_in(LIST.replace("\nBe", "\n9. Pay.\nBe"))
+
+
 def test_a_list_that_is_numbered_anew_has_one_edit():
     longer = "Sort the mail.\n1. Ads go out.\n2. Bills go left.\n3. Cards go right.\nBe brief."
     assert [(edit.old, edit.new) for edit in edits_between("system", LIST, longer)] == [
         ("", "1. Ads go out.")
     ]
-
-
-def test_a_new_sentence_is_not_taken_apart_at_its_commas():
-    (edit,) = edits_between("system", LIST, f"{LIST} If in doubt, wait, and ask.")
-    assert edit.new == "If in doubt, wait, and ask."
 
 
 def test_an_item_does_not_fit_a_prompt_that_lacks_its_list():

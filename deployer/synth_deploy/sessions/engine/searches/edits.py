@@ -6,17 +6,30 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import product
 
 from synth_deploy.sessions.engine.journal import key_of
+from synth_deploy.sessions.engine.searches.sentences import (
+    WORD,
+    gist,
+    is_example,
+    is_heading,
+    sentences,
+    with_added,
+    with_replaced,
+    without,
+    words,
+)
 
-# With the space before it. A fenced block counts as one sentence, and the number of a list's item as none.
-_SENTENCE = re.compile(r"\s*```(?s:.+?)```+|\s*(?:\d+\.)?.+?(?:[.!?;](?=\s)|\u3002|$)", re.MULTILINE)
-_LIST_MARK = re.compile(r"^(?:\d+[.)]|[-*\u2022])\s+")
 _LABEL = re.compile(r"[^:]{1,60}:")
-# Chinese and Japanese put no spaces between words.
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+_LIST = re.compile(r"[^,]+(?:,(?: [\w'/-]+){1,4})*")
+"""A sentence with only short, plain items after its commas."""
+_LINKING_WORDS = words(
+    "if when whenever unless except but not never no otherwise else then so because although though "
+    "which who where while until before after only instead rather even"
+)
+"""With one of these, a clause depends on another, and cannot come or go alone."""
 _MOST_REPLACED = 0.5
 _LEAST_ALIKE = 0.6
 _ONE_SENTENCE = 0.5
@@ -39,7 +52,7 @@ class Edit:
 
     @cached_property
     def name(self) -> str:
-        return key_of(f"edit of {self.field}", _gist(self.old), _gist(self.new))
+        return key_of(f"edit of {self.field}", gist(self.old), gist(self.new))
 
     @cached_property
     def reverse(self) -> "Edit":
@@ -49,47 +62,31 @@ class Edit:
         """None if it does not apply to that text."""
         if self.old == text.strip():
             return self.new or None
-        pieces = _SENTENCE.findall(text)
+        pieces = sentences(text)
         if self._place_of(self.new, pieces) is not None:
             return None
         if not self.old:
-            return self._added(pieces)
+            return with_added(pieces, self.context or [self.new])
         if (place := self._place_of(self.old, pieces)) is None:
             return None
-        if self.new:
-            pieces[place] = _gap(pieces[place]) + self.new
-        else:
-            dropped = pieces.pop(place)
-            if place < len(pieces) and _gap(dropped).count("\n") > _gap(pieces[place]).count("\n"):
-                pieces[place] = _gap(dropped) + pieces[place].lstrip()
-        return "".join(pieces).strip()
+        return with_replaced(pieces, place, self.new) if self.new else without(pieces, place)
 
     @property
     def words(self) -> list[str]:
         """Those that it brings in. A sentence also has those of its line's label, as in "refunds: ..."."""
         if not self.context:
-            more = Counter(_WORD.findall(self.new.lower())) - Counter(_WORD.findall(self.old.lower()))
+            more = Counter(WORD.findall(self.new.lower())) - Counter(WORD.findall(self.old.lower()))
             return [] if self.parts else sorted(more)
         label = _LABEL.match("".join(self.context).rpartition("\n")[2])
-        return sorted(words(_gist(self.new)) - words(self.old) | words(label[0] if label else ""))
+        return sorted(words(gist(self.new)) - words(self.old) | words(label[0] if label else ""))
 
     def _place_of(self, sentence: str, pieces: Sequence[str]) -> int | None:
         if not sentence:
             return None
-        if (gist := _gist(sentence)) in (gists := list(map(_gist, pieces))):
-            return gists.index(gist)
+        if gist(sentence) in (gists := list(map(gist, pieces))):
+            return gists.index(gist(sentence))
         cued = [len(self.cues & words(each)) for each in gists if self.cues]
         return cued.index(max(cued)) if cued and 2 * max(cued) >= len(self.cues) else None
-
-    def _added(self, pieces: list[str]) -> str:
-        *before, piece = self.context or [self.new]
-        gists = list(map(_gist, pieces))
-        after = (gists.index(each) + 1 for each in map(_gist, reversed(before)) if each in gists)
-        if not (place := next(after, len(pieces) if before else 0)):
-            return "".join([self.new, "\n" if "\n" in "".join(pieces) else " ", *pieces]).strip()
-        while "\n" in _gap(piece) and place < len(pieces) and "\n" not in _gap(pieces[place]):
-            place += 1  # A new line does not split another.
-        return "".join([*pieces[:place], piece, *pieces[place:]]).strip()
 
 
 class ClauseEdit(Edit):
@@ -105,9 +102,9 @@ class ClauseEdit(Edit):
         return sorted(words(self.new) | words(label[0] if label else ""))
 
     def made_in(self, text: str) -> str | None:
-        pieces = _SENTENCE.findall(text)
+        pieces = list(sentences(text))
         place = next((at for at, each in enumerate(pieces) if _clauses(each)[0] == self.context[0]), None)
-        if place is None:
+        if place is None or not _is_a_list(pieces[place]):
             return None
         clauses = _clauses(pieces[place])
         items = list(map(_item, clauses))
@@ -118,7 +115,7 @@ class ClauseEdit(Edit):
         else:
             after = next(each for each in map(_item, reversed(self.context)) if each in items)
             clauses.insert(items.index(after) + 1, self.new)
-        pieces[place] = pieces[place].replace(_gist(pieces[place]), ", ".join(clauses))
+        pieces[place] = pieces[place].replace(gist(pieces[place]), ", ".join(clauses))
         return "".join(pieces).strip()
 
 
@@ -139,7 +136,9 @@ def edits_between(field: str, old: str, new: str) -> list[Edit]:
         if earlier := next((each for each in dropped if _is_reworded(each, later)), ()):
             dropped.remove(earlier)
         edits.append(Edit(field, earlier[-1].strip() if earlier else "", later[-1].strip(), later))
-    return edits + [Edit(field, each[-1].strip(), "", each) for each in dropped]
+    edits += [Edit(field, each[-1].strip(), "", each) for each in dropped]
+    # A heading comes and goes with what stands under it.
+    return [each for each in edits if (each.old and each.new) or not is_heading(each.old or each.new)]
 
 
 def with_parts(edits: Sequence[Edit]) -> list[Edit]:
@@ -165,9 +164,11 @@ def changes_to(field: str, changes: Mapping[str, float]) -> dict[str, float]:
 
 def _in_a_list(field: str, old: str, new: str) -> list[Edit]:
     """The edits between two sentences, if one is the other with more or fewer items between commas."""
+    if _clauses(old)[0] != _clauses(new)[0] or not (_is_a_list(old) and _is_a_list(new)):
+        return []
     before, after = ({_item(each): each for each in _clauses(text)} for text in (old, new))
     dropped = before.keys() - after.keys()
-    if _clauses(old)[0] != _clauses(new)[0] or len(dropped) >= _MOST_REPLACED * len(before):
+    if len(dropped) >= _MOST_REPLACED * len(before):
         return []
     return [
         ClauseEdit(field, before.get(item, ""), after.get(item, ""), tuple(side.values())[: place + 1])
@@ -177,8 +178,12 @@ def _in_a_list(field: str, old: str, new: str) -> list[Edit]:
     ]
 
 
+def _is_a_list(sentence: str) -> bool:
+    return bool(_LIST.fullmatch(gist(sentence))) and not words(sentence) & _LINKING_WORDS
+
+
 def _clauses(sentence: str) -> list[str]:
-    return _gist(sentence).split(", ")
+    return gist(sentence).split(", ")
 
 
 def _item(clause: str) -> str:
@@ -188,36 +193,24 @@ def _item(clause: str) -> str:
 
 def _newest(field: str, placed: Mapping[str, tuple[str, ...]], known: set[str]) -> list[Edit]:
     """The sentences with words that no other has and that are not `known`, those with the most first."""
-    counts = Counter(word for gist in placed for word in words(gist) - known)
+    counts = Counter(word for each in placed for word in words(each) - known)
     edits = [
         Edit(field, "", context[-1].strip(), context, cues=cues)
-        for gist, context in placed.items()
-        if (cues := frozenset(word for word in words(gist) if counts[word] == 1))
+        for each, context in placed.items()
+        if not is_heading(each) and (cues := frozenset(word for word in words(each) if counts[word] == 1))
     ]
     return sorted(edits, key=lambda edit: (-len(edit.cues), -len(edit.context)))
 
 
 def _is_reworded(old: tuple[str, ...], new: tuple[str, ...]) -> bool:
     """Whether the last sentence of each stands in the same place, and is much the same."""
-    is_alike = SequenceMatcher(None, _gist(old[-1]).split(), _gist(new[-1]).split()).ratio() > _LEAST_ALIKE
+    before, after = gist(old[-1]), gist(new[-1])
+    is_alike = SequenceMatcher(None, before.split(), after.split()).ratio() > _LEAST_ALIKE
+    is_alike |= is_example(before) and is_example(after)  # A merge must not show two forms of the answer.
     return is_alike and (len(old) == len(new) or old[-2:-1] == new[-2:-1])
 
 
 def _placed(text: str) -> dict[str, tuple[str, ...]]:
     """By the gist of each sentence, the sentences up to it."""
-    pieces = _SENTENCE.findall(text.strip())
-    return {_gist(each): tuple(pieces[: place + 1]) for place, each in enumerate(pieces)}
-
-
-@lru_cache(4096)
-def _gist(sentence: str) -> str:
-    """Without what changes when it moves in a list: its number or bullet, and its last stop."""
-    return _LIST_MARK.sub("", sentence.strip()).rstrip(".;")
-
-
-def _gap(piece: str) -> str:
-    return piece.removesuffix(piece.lstrip())
-
-
-def words(text: str) -> set[str]:
-    return set(_WORD.findall(text.lower()))
+    pieces = sentences(text.strip())
+    return {gist(each): pieces[: place + 1] for place, each in enumerate(pieces)}

@@ -46,6 +46,7 @@ class Effects:
         self.kinds: Places = np.repeat(
             [0, 1, 2, 0, 3], [self._of_a_whole + 1, count, words.shape[1], 1, count]
         )
+        """0 for a fixed prior, 1 for a change on all rows, 2 for a word, 3 for a change on its own rows."""
         self._sizes: dict[Tried, Array] = {}
         self._held: dict[Tried, Array] = {}
         self._hold(prompts.all)

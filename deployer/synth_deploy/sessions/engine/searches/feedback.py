@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from synth_deploy.sessions.engine.proposer.examples import Example, example, fitted
 from synth_deploy.sessions.engine.rollouts.scores import Score
-from synth_deploy.sessions.engine.searches.edits import changes_after, edits_between, with_parts, words
+from synth_deploy.sessions.engine.searches.edits import changes_after, edits_between, with_parts
 from synth_deploy.sessions.engine.searches.prompts import Origin, Prompts, Tried
+from synth_deploy.sessions.engine.searches.sentences import words
 
 _FAILURES, _SUCCESSES = 12, 2
 _ALREADY_SHOWN, _ANOTHER_PROMPTS, _ANSWERED = 0.25, 0.3, 0.01

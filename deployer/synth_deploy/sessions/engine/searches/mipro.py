@@ -14,11 +14,12 @@ from synth_deploy.sessions.engine.planning.program import Program
 from synth_deploy.sessions.engine.proposer.proposer import Question
 from synth_deploy.sessions.engine.searches.attempts import ProposalAttempt
 from synth_deploy.sessions.engine.searches.demonstrations import demonstrations, with_demonstrations
-from synth_deploy.sessions.engine.searches.edits import changes_to, words
+from synth_deploy.sessions.engine.searches.edits import changes_to
 from synth_deploy.sessions.engine.searches.feedback import Feedback
 from synth_deploy.sessions.engine.searches.merging import Merger
 from synth_deploy.sessions.engine.searches.prompts import Origin, Prompts, Tried
 from synth_deploy.sessions.engine.searches.ranking import Belief, Ranking
+from synth_deploy.sessions.engine.searches.sentences import words
 from synth_deploy.sessions.shapes import Candidate
 
 _MOST_DEMONSTRATIONS = 4

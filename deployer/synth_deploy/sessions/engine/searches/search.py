@@ -101,7 +101,7 @@ class Search:
             self._start_attempts()
         self._start_rollouts()
         if not (self._running or self._proposing) and self._closed < len(self._outcomes):
-            self._close_attempts(len(self._outcomes))
+            self._close_attempts(len(self._outcomes))  # No rows are left for their shares.
             return self._advance()
         return bool(self._running or self._proposing)
 

@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from synth_deploy.sessions.engine.searches.edits import words
 from synth_deploy.sessions.engine.searches.posterior import Array, Places
+from synth_deploy.sessions.engine.searches.sentences import words
 
 _CLOSEST = 0.03
 """The part of the rows that a change can be fully about, unless more are just as like it."""
