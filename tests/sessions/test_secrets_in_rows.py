@@ -8,7 +8,8 @@ import pytest
 from tests.support import model as stand_in_model
 from tests.support.harness import Site, write_files
 
-SECRETS = {"IMAGE_KEY": 'k3y/of "images"', "SIGNATURE": "0f8e2a77c1d94b35aa", "TOPIC": "parcels and refunds"}
+IMAGES, SIGNATURE = 'k3y/of "images"', "0f8e2a77c1d94b35aa"
+ENV_FILE = f"SIGNATURE={SIGNATURE}\nTOPIC=parcels and refunds\n"
 TASK = """
 import os
 from urllib.parse import quote
@@ -16,7 +17,7 @@ from urllib.parse import quote
 from fastapi import FastAPI
 
 app = FastAPI()
-KEY, SIGNATURE, TOPIC = (os.environ[name] for name in ("IMAGE_KEY", "SIGNATURE", "TOPIC"))
+KEY, SIGNATURE, TOPIC = (os.environ[name] for name in ("IMAGES", "SIGNATURE", "TOPIC"))
 SEED = f"Sort {TOPIC}. Sign with {SIGNATURE}."
 
 
@@ -51,11 +52,12 @@ def rollout(request: dict):
 
 @pytest.fixture(scope="module")
 def deployed(tmp_path_factory):
-    folder = write_files(tmp_path_factory.mktemp("images"), {"requirements.txt": "fastapi", "task.py": TASK})
+    files = {"requirements.txt": "fastapi", "task.py": TASK, ".env": ENV_FILE}
+    folder = write_files(tmp_path_factory.mktemp("images"), files)
     site = Site("local", tmp_path_factory.mktemp("home"))
     with stand_in_model.running() as proposer:
-        site.env |= proposer.env | SECRETS
-        flags = [word for name in SECRETS for word in ("--secret", name)]
+        site.env |= proposer.env | {"IMAGES": IMAGES}
+        flags = ("--secret", "IMAGES", "--env-file", folder / ".env")
         deployed = site.deploy(folder / "task.py", *flags, "--concurrency", 2)
         deployed.proposer = proposer
         yield deployed
@@ -63,12 +65,12 @@ def deployed(tmp_path_factory):
 
 
 def shows_a_secret(content):
-    return b"k3y" in content or SECRETS["SIGNATURE"].encode() in content
+    return b"k3y" in content or SIGNATURE.encode() in content
 
 
 def test_a_session_scores_whole_rows_and_keeps_no_secret(deployed):
     site, name = deployed.site, deployed.name
-    assert "hold the secret IMAGE_KEY" in " ".join(deployed.stderr.split())
+    assert "hold the secret IMAGES" in " ".join(deployed.stderr.split())
     done = site.run("session", "create", name, "--on", "local", "--generations", 1, "--optimize", "--json")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout.splitlines()[-1])
@@ -77,7 +79,7 @@ def test_a_session_scores_whole_rows_and_keeps_no_secret(deployed):
     asked = "\n".join(deployed.proposer.questions)
     assert "Sort parcels and refunds. Sign with synth-secret.SIGNATURE." in asked
     exported = site.run("rollouts", name, "export", "--on", "local").stdout
-    assert "key=synth-secret.IMAGE_KEY." in exported
+    assert "key=synth-secret.IMAGES." in exported
     assert not shows_a_secret((asked + exported + done.stdout + done.stderr).encode())
     assert site.run("session", "report", name, "--out", "report.html").returncode == 0
     assert not shows_a_secret((site.home / "report.html").read_bytes())

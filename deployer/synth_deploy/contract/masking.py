@@ -10,7 +10,6 @@ from synth_deploy.contract.routes import KEY_PREFIX
 
 # An env file also holds values such as "1" or "true"; hiding those would only garble the text.
 SHORTEST_SECRET = 6
-SECRET_NAME = re.compile(r"(?i)(^|_)(API_?KEY|KEY(_ID)?|TOKEN|SECRET|PASSWORD|PASSWD|PASS|PAT|CREDENTIALS?)$")
 # A secret that is a URL, a connection string, JSON or a header holds smaller ones, which may show alone.
 _INNER_SECRETS = (
     re.compile(r"://[^/:@\s]*:(\S+)@"),

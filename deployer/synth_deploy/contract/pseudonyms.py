@@ -9,22 +9,22 @@ from functools import cache
 from typing import Any
 
 from synth_deploy.contract.json_values import section
-from synth_deploy.contract.masking import SECRET_NAME, any_of, forms_of
+from synth_deploy.contract.masking import any_of, forms_of
 from synth_deploy.contract.refusals import RefusalError
 
 PSEUDONYM = re.compile(r"synth-secret\.(\w+)\.[0-9a-f]{12}", re.ASCII)
-# An env file or a script's arguments may also hold a dataset's name or a prompt, which a search must read.
 _LIKE_A_KEY = re.compile(r"\S{16,}")
 
 
 class Pseudonyms:
     """Each holds a digest, so a caller cannot have a secret filled in that the task never served."""
 
-    def __init__(self, secrets: Mapping[str, str]) -> None:
+    def __init__(self, secrets: Mapping[str, str], doubtful: Collection[str]) -> None:
+        """A `doubtful` secret may be a dataset's name or a prompt, which a search must be able to read."""
         self._secrets = {
             form: (re.sub(r"\W", "_", name, flags=re.ASCII), value)
             for name, value in sorted(secrets.items())
-            for form in forms_of(value, bool if SECRET_NAME.search(name) else _LIKE_A_KEY.fullmatch)
+            for form in forms_of(value, _LIKE_A_KEY.fullmatch if name in doubtful else bool)
         }
         self._pattern = any_of(self._secrets)
 

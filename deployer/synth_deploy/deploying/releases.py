@@ -11,6 +11,7 @@ from synth_deploy.common.reporter import Reporter
 from synth_deploy.deploying.withheld import withheld_variables
 from synth_deploy.packaging import Bundle, package, runtime_files
 from synth_deploy.platform.base import Platform, Release
+from synth_deploy.project.credentials import is_secret_variable
 from synth_deploy.project.project import Project
 from synth_deploy.project.variables import read_variables
 from synth_deploy.runtime.deployment import Revision, digest
@@ -38,12 +39,14 @@ def _revision(
 ) -> Revision:
     """Its id is a hash of all that decides how the task behaves."""
     settings = bundle.project.settings
+    unnamed = sorted(secrets.keys() - {*settings.secrets})
     spec = replace(
         bundle.project.spec,
         argv=[],
         independent=settings.independent,
         transcripts=settings.transcripts,
         withheld=withheld_variables(bundle, [*env, *secrets]),
+        doubtful_secrets=[name for name in unnamed if not is_secret_variable(name, secrets[name])],
     )
     deciding = (_RUN_SETTINGS | platform.own_settings) - platform.account_settings - _NO_EFFECT_ON_THE_TASK
     adapter = type(platform).__module__.partition(".")[0]

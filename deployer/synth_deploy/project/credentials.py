@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from synth_deploy.contract.masking import SECRET_NAME
-
 # A secret's known value is searched for in larger files than the patterns, which are slow and can err.
 MAX_GUESSED_BYTES = 64 * 1024
 MAX_SEARCHED_BYTES = 4 * 1024**2
@@ -16,6 +14,9 @@ ARGUMENT_PREFIX = "SYNTH_DEPLOY_ARGUMENT_"
 
 _LOGIN = re.compile(r"(?P<scheme>https?://)(?P<login>[^\s/'\"]+)@(?P<host>[^\s/'\"@]+)")
 _SIGNED_QUERY = re.compile(r"(?i)([?&][\w-]*(?:token|signature|sig|key|credential)=)[^\s&'\"`)]+")
+_SECRET_NAME = re.compile(
+    r"(?i)(^|_)(API_?KEY|KEY(_ID)?|TOKEN|SECRET|PASSWORD|PASSWD|PASS|PAT|CREDENTIALS?)$"
+)
 _DOTENV = re.compile(r"(?i)\.env([._-].*|rc|~)?|.*\.env(\.(bak|old|local|txt))?")
 _FOLDERS = {".aws", ".azure", ".docker", ".gnupg", ".kube", ".ssh"}
 _FILES = re.compile(
@@ -45,7 +46,7 @@ _TOKEN_HINTS = (
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    return bool(SECRET_NAME.search(name) or re.search(r"://[^\s/]+:[^\s/]+@", value))
+    return bool(_SECRET_NAME.search(name) or re.search(r"://[^\s/]+:[^\s/]+@", value))
 
 
 def is_dotenv(name: str) -> bool:

@@ -20,7 +20,7 @@ TRIAL_ID = re.compile("check_[0-9a-f]{12}")
 ROUTING_SECONDS = 0.25
 # A kept worker of the first release reads the record too, and refuses a task with fields that it does not
 # know. So these are stored in the placement, which it looks into only for its own revision.
-_LATER_FIELDS = ("independent", "transcripts", "withheld")
+_LATER_FIELDS = ("independent", "transcripts", "withheld", "doubtful_secrets")
 
 
 def description_document(revision_id: str) -> str:
@@ -62,6 +62,8 @@ class TaskSpec:
     transcripts: bool = True
     withheld: list[str] = field(default_factory=list)
     """Variables that were set where it was deployed from, and not passed. Reading one fails a rollout."""
+    doubtful_secrets: list[str] = field(default_factory=list)
+    """Those that are secret only because they came in an env file or as a script's argument."""
 
 
 @dataclass

@@ -44,7 +44,7 @@ class Task:
             log(self._mask(line))
 
         self._mask = Mask(workspace.source.secrets.values())
-        self._pseudonyms = Pseudonyms(workspace.source.secrets)
+        self._pseudonyms = Pseudonyms(workspace.source.secrets, workspace.source.spec.doubtful_secrets)
         models = ModelCalls(self._mask, workspace.source.spec.transcripts)
         self.supervisor = Supervisor(workspace, machine, models, masked_log)
         self.pool = Pool(workspace, self.supervisor, revision, masked_log)
