@@ -55,8 +55,9 @@ def measure(bench):
         deployed = site.deploy(task, *flags, env=model.env, session=True)
         invocations, calls, began = _run_session(bench, site, deployed.name)
     results = json.loads(run(COMMAND, "session", "results", deployed.name, "--json", env=site.env))
-    if results["heldout"]["best_reward"] != 1:
-        raise RuntimeError(f"The session did not find the best prompt: {results}")
+    if results.get("heldout", {}).get("best_reward") != 1:
+        status = run(COMMAND, "session", "status", deployed.name, env=site.env)
+        raise RuntimeError(f"The session did not find the best prompt:\n{status}{results.get('notes')}")
 
     store = _store_bill(aws, deployed.name, calls) + _log_bytes(aws, deployed.name, began) * LOG_BYTE
     parts = {STORE: store}
