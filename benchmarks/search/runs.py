@@ -69,6 +69,5 @@ def _means(runs: list[Measured]) -> dict[str, float]:
         for name in ("score", "rollouts", "proposals", "seconds")
     }
     means["error"] = stdev(each.score for each in runs) / len(runs) ** 0.5
-    means["seeds"] = len(runs)
     means["gains"] = sum(each.verdict == "gain" for each in runs)
     return {name: round(value, 4) for name, value in means.items()}

@@ -35,10 +35,8 @@ def _on_the_same_budget(ours: Figures, peer: Figures) -> str:
     for task, settings in peer.items():
         mine, best = ours[task][str(PEERS_BUDGET)], settings[_best_tuning(settings)]
         spent = (f"{mine[name]:,.0f} / {best[name]:,.0f}" for name in ("rollouts", "proposals"))
-        rows.append([task, str(mine["seeds"]), _score(mine), _score(best), *spent, _standing(mine, best)])
-    return _markdown(
-        ["Task", "Our seeds", "Ours", "Peer, best", "Rollouts", "Proposer calls", "Result"], rows
-    )
+        rows.append([task, _score(mine), _score(best), *spent, _standing(mine, best)])
+    return _markdown(["Task", "Ours", "Peer, best", "Rollouts", "Proposer calls", "Result"], rows)
 
 
 def _best_tuning(settings: dict[str, dict[str, float]]) -> str:
