@@ -160,7 +160,7 @@ def test_repeats_and_several_prompts(machine, task, view):
 
 
 def test_a_sessions_report_has_its_rows_prompts_and_cost(machine, task, model, view, start_without_a_loop):
-    added = f"Know login. Know parcel. Know crash. {HOSTILE}"
+    added = f"Know login. Know parcel. {HOSTILE} Know crash."
     model.answer = appending(added)
     with_transcripts(task)
     results = start_without_a_loop(task, "--generations", "1", "--price", "gpt-4o-mini=1000,1000")

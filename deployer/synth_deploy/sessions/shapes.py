@@ -76,7 +76,7 @@ class Comparison(TypedDict):
 class TriedPrompt(TypedDict):
     candidate_id: str
     parents: list[str]
-    """Empty for the seed prompt, and two for a merge."""
+    """Empty for the seed prompt. A merge starts from the first, and has edits of the others."""
     generation: int
     rows: int
     failed_rows: int

@@ -134,10 +134,14 @@ def _chart(results: Results, tried: Sequence[TriedPrompt], best: Candidate) -> C
     if tried:
         places = {each["candidate_id"]: place for place, each in enumerate(tried)}
         points = [
-            Point(str(place or "seed"), each["estimated_gain"], [places[of] for of in each["parents"]], name)
+            Point(
+                str(place or "seed"), each["estimated_gain"], [places[of] for of in each["parents"][:1]], name
+            )
             for (name, place), each in zip(places.items(), tried, strict=True)
         ]
-        title = "Estimated gain over the seed prompt in training. Lines lead from parents to children."
+        title = (
+            "Estimated gain over the seed prompt in training. Lines lead from a prompt to those made from it."
+        )
         return Chart(title, "prompt", points, places[candidate_id(best)])
     points = [
         Point(str(generation or "seed"), reward, [place - 1] if place else [])

@@ -14,7 +14,7 @@ from synth_deploy.sessions.engine.planning.splits import Splits
 from synth_deploy.sessions.request import SessionRequest
 
 FEWEST_ROWS = 8
-"""The least that a search may spend for each new prompt, and what its last one runs on."""
+"""The least that a search may spend for each new prompt."""
 _HELDOUT_ROWS = 100
 _FEWEST_HELDOUT_ROWS = 10
 _TRAIN_ROWS = 1000
@@ -62,7 +62,7 @@ class Plan:
 
     @property
     def first_rows(self) -> int:
-        """The seed prompt runs on these before anything is proposed."""
+        """The seed prompt runs on this many before anything is proposed, and the last merge at the end."""
         return _first_rows(len(self.train), self.share)
 
     @property

@@ -51,7 +51,7 @@ class SearchProgress:
         for tried in ranking.prompts.all:
             if tried.scores and not tried.running and (tried is best or not tried.origin.is_merge):
                 self._announce_once(tried, results)
-        generation = {"generation": number, "best_reward": best.mean}
+        generation = {"generation": number, "best_reward": self._steadied(best, ranking)}
         self.history = [*self.history, generation | {"best": best.id}]
         event = generation | {"total_generations": self._plan.generations}
         self._journal.announce("generation_complete", event, self.results(ranking, best), number)
@@ -68,6 +68,14 @@ class SearchProgress:
             "train": row_rewards(seed.rewards, best.rewards),
             "prompts": [_summary(each, ranking) for each in ranking.prompts.all],
         }
+
+    def _steadied(self, tried: Tried, ranking: Ranking) -> float:
+        """Its mean on a few rows would jump about, so the first rows that it lacks count at its estimate."""
+        prompts, lacking = ranking.prompts, max(self._plan.first_rows - len(tried.scores), 0)
+        seen = [reward for each in prompts.all for reward in each.rewards.values() if reward is not None]
+        estimate = min((prompts.seed.mean or 0) + ranking.gain(tried), max(seen, default=0))
+        own = [reward for reward in tried.rewards.values() if reward is not None]
+        return fmean(own + [estimate] * lacking or [0])
 
     def _announce_once(self, tried: Tried, results: Json) -> None:
         if tried not in self._announced:

@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import Self
 
 from synth_deploy.contract.json_values import Json
-from synth_deploy.sessions.engine.planning.plan import FEWEST_ROWS
 from synth_deploy.sessions.engine.rollouts.excerpts import excerpt
 from synth_deploy.sessions.engine.rollouts.runner import candidate_id
 from synth_deploy.sessions.engine.rollouts.scores import Score, stored_score
@@ -95,7 +94,6 @@ class Prompts:
         """`contents` has the training rows, in the order that prompts run on them."""
         self.contents = contents
         self.rows = list(contents)
-        self.fewest_rows = min(FEWEST_ROWS, len(contents))
         self.topics = Topics(len(contents))
         self.words: dict[str, Sequence[str]] = {}
         self.position = {row: position for position, row in enumerate(contents)}

@@ -13,7 +13,7 @@ from functools import partial
 
 from synth_deploy.contract.json_values import Json
 from synth_deploy.sessions.engine.journal import Journal
-from synth_deploy.sessions.engine.planning.plan import Plan
+from synth_deploy.sessions.engine.planning.plan import FEWEST_ROWS, Plan
 from synth_deploy.sessions.engine.planning.program import Program
 from synth_deploy.sessions.engine.rollouts.pool import Calls
 from synth_deploy.sessions.engine.rollouts.runner import candidate_id
@@ -144,7 +144,9 @@ class Search:
         return (
             not self.stopped_gaining
             and self._opened < self._planned
-            and self._budget.affords(proposals, self._sent + proposals * self._prompts.fewest_rows)
+            and self._budget.affords(
+                proposals, self._sent + proposals * min(FEWEST_ROWS, len(self._plan.train))
+            )
         )
 
     def _start_attempts(self) -> None:
@@ -180,7 +182,7 @@ class Search:
     def _try_a_last_merge(self) -> None:
         """With all results in. No prompt is handed over before it has run."""
         self._merge()
-        room, rows = self._budget.limit - self._sent, self._prompts.fewest_rows
+        room, rows = self._budget.limit - self._sent, self._plan.first_rows
         finalists = (each for each in self._prompts.all if each.is_able and each.sent + room >= HEAT_ROWS)
         last = max(finalists, key=self._ranking.gain, default=self._prompts.seed)
         self._waiting = deque(self._heats.alone(last, rows))
@@ -217,7 +219,7 @@ class Search:
         if (heat := self._heats.alone(self._prompts.seed, plan.first_rows)) or not self._opened:
             return heat
         # The last merge needs its rows, and so do the prompts that are being written.
-        spare = self._budget.limit - self._sent - self._prompts.fewest_rows - HEAT_ROWS * self._proposing
+        spare = self._budget.limit - self._sent - plan.first_rows - HEAT_ROWS * self._proposing
         if heat := self._heats.of_a_proposal(self._ranking, spare):
             return heat
         shares = len(self._outcomes) + _AHEAD_OF_A_PROPOSAL * self._proposing
