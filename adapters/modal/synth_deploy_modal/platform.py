@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from threading import Thread
 
 import modal
 
 from synth_deploy.common.errors import UsageError
-from synth_deploy.common.overlap import in_background
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.packaging import Bundle, Target
 from synth_deploy.platform.base import (
@@ -73,7 +73,9 @@ class ModalPlatform(Platform):
 
     @translated()
     def connect(self) -> None:
-        in_background(lambda: import_module("aiohttp"))  # The SDK would leave it until the first download.
+        # The SDK would leave this until the first download. Our exit waits for it, since the import loads
+        # certificates, and OpenSSL crashes if it is shut down meanwhile.
+        Thread(target=import_module, args=["aiohttp"], daemon=False).start()
         modal.Client.from_env().hello()
 
     def capacity(self) -> Capacity:
