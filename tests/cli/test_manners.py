@@ -147,3 +147,13 @@ def test_shell_completion(site, typed, offered):
 def test_it_runs_as_a_module(site):
     command = [sys.executable, "-m", "synth_deploy", "--version"]
     assert re.fullmatch(r"synth-deploy \d\S+\n", subprocess.check_output(command, env=site.env, text=True))
+
+
+def test_a_command_leaves_no_import_running_when_it_exits(site):
+    """Modal's HTTP client is imported in the background, and OpenSSL would crash under it."""
+    whole = "lambda: print(hasattr(sys.modules['aiohttp'], 'ClientSession'))"
+    script = f"import atexit, sys; atexit.register({whole}); from synth_deploy.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "ls"], env=site.env, text=True, capture_output=True, check=True
+    )
+    assert done.stdout.splitlines()[-1] == "True"
