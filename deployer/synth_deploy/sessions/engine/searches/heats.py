@@ -28,7 +28,7 @@ class Heats:
         self._draws = random.Random(len(prompts.by_id))
 
     def of_a_proposal(self, ranking: Ranking, spare: float) -> Heat:
-        """Its first rows. It meets a leader, which stays for two such heats."""
+        """Its first rows. It meets a leader, which stays until it has run on eight rows."""
         prompts = self._prompts
         if self._host.sent >= min(2 * HEAT_ROWS, len(prompts.rows)):
             self._host = ranking.leader
