@@ -33,8 +33,13 @@ def run_all(
             scores[key] = score
             on_score(key, score)
 
+    def has_room() -> bool:
+        """Those that have just started count too. If they raced for the last room, a later one could win."""
+        starting = sum(not runner.was_sent(key) for key in running)
+        return runner.budget.rollouts + starting + 1 <= runner.budget.limit
+
     while True:
-        while waiting and len(running) < at_once and (runner.was_sent(waiting[0]) or runner.budget.has_room):
+        while waiting and len(running) < at_once and (runner.was_sent(waiting[0]) or has_room()):
             running.add(key := waiting.popleft())
             calls.start(runs[key], partial(take, key))
         if not running:
