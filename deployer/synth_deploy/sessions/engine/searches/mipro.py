@@ -70,10 +70,10 @@ class Mipro:
 
     def attempt(self, number: int, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
         """Demonstrations come between the instructions, so that later ones start from a better leader."""
-        draws = random.Random(number)
+        leader, draws = ranking.leader, random.Random(number)
         if number % 3 == 2:
-            return self._new_demonstrations(ranking.leader, draws) or self._new_instruction(ranking, draws)
-        return self._new_instruction(ranking, draws) or self._new_demonstrations(ranking.leader, draws)
+            return self._new_demonstrations(leader, draws) or self._new_instruction(leader, draws)
+        return self._new_instruction(leader, draws) or self._new_demonstrations(leader, draws)
 
     def merge(self, belief: Belief) -> tuple[Candidate, Origin]:
         merge = self._merger.merge(belief)
@@ -112,13 +112,13 @@ class Mipro:
         trial = self._combined(modules, Origin([leader.id], words=said))
         return ProposalAttempt(lambda _: trial) if said else None
 
-    def _new_instruction(self, ranking: Ranking, draws: random.Random) -> ProposalAttempt | None:
+    def _new_instruction(self, leader: Tried, draws: random.Random) -> ProposalAttempt | None:
         """Written from the leader's rollouts, and first tried in the leader's place."""
-        if self._asked >= self._to_ask or not (lesson := self._feedback.lesson(ranking.leader, draws)):
+        if self._asked >= self._to_ask or not (lesson := self._feedback.lesson(leader, draws)):
             return None
         turn, index = divmod(self._asked, len(self._program.targets))
         self._asked += 1
-        field, modules = self._program.targets[index], self._modules(ranking.leader)
+        field, modules = self._program.targets[index], self._modules(leader)
         examples = (
             "\n".join([f"# Example {number}", *(f"## {name}\n{text}" for name, text in example.items())])
             for number, example in enumerate(lesson.examples, 1)
@@ -135,7 +135,7 @@ class Mipro:
         )
 
         def make(new: str) -> tuple[Candidate, Origin]:
-            origin = lesson.origin(ranking.leader, field, modules[field].instruction, new)
+            origin = lesson.origin(leader, field, modules[field].instruction, new)
             changed = _Module(new, changes_to(field, origin.changes), modules[field].demonstrations)
             return self._combined(modules | {field: changed}, origin)
 
