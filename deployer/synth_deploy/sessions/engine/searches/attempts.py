@@ -11,7 +11,7 @@ from synth_deploy.contract.json_values import Json
 from synth_deploy.sessions.engine.costs.budget import Budget
 from synth_deploy.sessions.engine.journal import Journal, key_of
 from synth_deploy.sessions.engine.proposer.proposer import Proposer, Question
-from synth_deploy.sessions.engine.searches.prompts import Origin, attempts
+from synth_deploy.sessions.engine.searches.prompts import Origin, Tried, attempts
 from synth_deploy.sessions.engine.searches.ranking import Belief, Ranking
 from synth_deploy.sessions.shapes import Candidate
 
@@ -26,7 +26,7 @@ class ProposalAttempt:
 
 
 class Algorithm(Protocol):
-    def attempt(self, number: int, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
+    def attempt(self, number: int, leader: Tried, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
         """None if there is nothing to try now. `stalled` counts the generations since the last gain."""
 
     def merge(self, belief: Belief) -> tuple[Candidate, Origin]:

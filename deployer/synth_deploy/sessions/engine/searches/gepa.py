@@ -27,13 +27,13 @@ class Gepa:
         self._feedback = feedback
         self._fields = islice(cycle(program.targets), asked, None)
 
-    def attempt(self, number: int, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
+    def attempt(self, number: int, leader: Tried, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
         draws = random.Random(number)
         exploring = draws.random() < min(_EXPLORING + _MORE_FOR_EACH_STALL * stalled, _MOST_EXPLORING)
-        parent = self._from_the_front(ranking, draws) if exploring else ranking.leader
+        parent = self._from_the_front(leader, ranking, draws) if exploring else leader
         return self._rewrite(parent, draws)
 
-    def _from_the_front(self, ranking: Ranking, draws: random.Random) -> Tried:
+    def _from_the_front(self, leader: Tried, ranking: Ranking, draws: random.Random) -> Tried:
         """A prompt that is the best on rows where the leader is not, the likelier the more it has."""
         able = [each for each in self._prompts.all if each.is_able]
         rewards: dict[str, dict[int, float]] = defaultdict(dict)
@@ -43,12 +43,12 @@ class Gepa:
                     rewards[row][place] = reward
         front = {
             row: {place for place, reward in rewards[row].items() if reward == highest}
-            for row, leading in self._prompts.stand_ins(ranking.leader).items()
+            for row, leading in self._prompts.stand_ins(leader).items()
             if (to_beat := leading.scores[row].reward) is not None
             and (highest := max(rewards[row].values(), default=to_beat)) > to_beat
         }
         if not front:
-            return ranking.leader
+            return leader
         gains = [ranking.gain(tried) for tried in able]
         return able[select_program_candidate_from_pareto_front(front, gains, draws)]
 

@@ -27,11 +27,11 @@ class Heats:
         self._host = prompts.seed
         self._draws = random.Random(len(prompts.by_id))
 
-    def of_a_proposal(self, ranking: Ranking, spare: float) -> Heat:
+    def of_a_proposal(self, leader: Tried, spare: float) -> Heat:
         """Its first rows. It meets a leader, which stays until it has run on eight rows."""
         prompts = self._prompts
         if self._host.sent >= min(2 * HEAT_ROWS, len(prompts.rows)):
-            self._host = ranking.leader
+            self._host = leader
         hosts = [self._host] if spare >= 2 * self._length else []
         new = (each for each in prompts.all if not (each.sent or each.origin.is_merge))
         return next(filter(None, (self._of([each, *hosts], self._length) for each in new)), [])

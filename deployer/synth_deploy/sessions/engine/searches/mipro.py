@@ -68,9 +68,9 @@ class Mipro:
         self._most_demonstrations = min(_MOST_DEMONSTRATIONS, len(prompts.rows) // (2 * len(program.targets)))
         self._merger = Merger(program, prompts, self._instructions)
 
-    def attempt(self, number: int, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
+    def attempt(self, number: int, leader: Tried, ranking: Ranking, stalled: int) -> ProposalAttempt | None:
         """Demonstrations come between the instructions, so that later ones start from a better leader."""
-        leader, draws = ranking.leader, random.Random(number)
+        draws = random.Random(number)
         if number % 3 == 2:
             return self._new_demonstrations(leader, draws) or self._new_instruction(leader, draws)
         return self._new_instruction(leader, draws) or self._new_demonstrations(leader, draws)

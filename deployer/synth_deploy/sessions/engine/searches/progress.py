@@ -22,10 +22,10 @@ class SearchProgress:
         self._announced: set[Tried] = set()
         self.history: list[Json] = journal.entries.get("history", {}).get("generations", [])
 
-    def last_gain(self, ranking: Ranking) -> int:
+    def last_gain(self, ranking: Ranking, leader: Tried) -> int:
         """The first generation whose best prompt has not clearly been beaten since. The seed's is 0."""
         bests = [ranking.prompts.seed, *(ranking.prompts.by_id[each["best"]] for each in self.history)]
-        unbeaten = (ranking.chance(ranking.leader, each) < _A_REAL_LEAD for each in bests)
+        unbeaten = (ranking.chance(leader, each) < _A_REAL_LEAD for each in bests)
         return next((generation for generation, holds in enumerate(unbeaten) if holds), len(self.history))
 
     def announce_seed(self, ranking: Ranking) -> None:

@@ -41,8 +41,6 @@ class Ranking:
         self._able = [each for each in everyone if each.is_able]
         self._held_by_the_able = np.array([effects.anywhere(each) for each in self._able])
         self.expected = self._belief(self._posterior.means)
-        self.leader = self.expected.best
-        """It may be a merge that has not run: its parts have."""
 
     def best(self) -> Tried:
         """What to hand over now. Of two prompts that look alike, it is the one that is known better."""

@@ -52,10 +52,9 @@ class Search:
         self._calls = calls
         self._budget = task.runner.budget
         self._failures = Failures(task, prompts, plan.heldout)
-        self._ranking = Ranking(prompts)
+        self._rank()
         self._heats = Heats(prompts, plan.share, self._best_under)
         self._waiting: deque[tuple[Tried, str]] = deque()
-        self._unranked = 0
         made = dict.fromkeys(
             candidate_id(each["candidate"]) for each in attempts.ended if "candidate" in each
         )
@@ -90,7 +89,7 @@ class Search:
         # Ranking many prompts is slow, and one more result changes little.
         due = max(_RESULTS_BETWEEN_RANKINGS, self._finished // 32)
         if self._unranked >= due or (self._unranked and not self._running):
-            self._ranking, self._unranked = Ranking(self._prompts), 0
+            self._rank()
         if self._failures.are_suspect:
             if self._running:
                 return True
@@ -104,6 +103,11 @@ class Search:
             self._close_attempts(len(self._outcomes))  # No rows are left for their shares.
             return self._advance()
         return bool(self._running or self._proposing)
+
+    def _rank(self) -> None:
+        self._ranking, self._unranked = Ranking(self._prompts), 0
+        self._leader = self._ranking.expected.best
+        """It may be a merge that has not run: its parts have."""
 
     def _has_baseline(self) -> bool:
         seed = self._prompts.seed
@@ -126,7 +130,7 @@ class Search:
 
     def _is_out_of_patience(self) -> bool:
         """The longer the search was gaining, the longer it waits for more."""
-        patience, gaining = self._plan.patience, self._progress.last_gain(self._ranking)
+        patience, gaining = self._plan.patience, self._progress.last_gain(self._ranking, self._leader)
         stalled = len(self._progress.history) - gaining
         return patience is not None and stalled >= min(patience + gaining, _MOST_PATIENCE)
 
@@ -153,8 +157,8 @@ class Search:
         attempts, population = self._attempts, self._plan.population
         while self._opened < self._closed + population and self._may_attempt():
             self._merge()
-            stalled = len(self._progress.history) - self._progress.last_gain(self._ranking)
-            attempt = self._algorithm.attempt(attempts.next_number, self._ranking, stalled)
+            stalled = len(self._progress.history) - self._progress.last_gain(self._ranking, self._leader)
+            attempt = self._algorithm.attempt(attempts.next_number, self._leader, self._ranking, stalled)
             if attempt is None and (self._running or self._proposing):
                 return  # Their results may give it something to try.
             mistakes = attempts.mistakes() + self._failures.of_prompts()
@@ -165,7 +169,7 @@ class Search:
             self._calls.start(make, self._take_attempt)
 
     def _merge(self) -> None:
-        self._ranking.leader = self._best_under(self._ranking.expected)
+        self._leader = self._best_under(self._ranking.expected)
 
     def _best_under(self, belief: Belief) -> Tried:
         """A merge, which is added to the prompts unless one of them has the same changes."""
@@ -193,7 +197,7 @@ class Search:
                 self._calls.wait()
             else:
                 break
-        self._ranking = Ranking(self._prompts)
+        self._rank()
 
     def _has_room(self) -> bool:
         return self._running < self._task.at_once and self._sent + 1 <= self._budget.limit
@@ -220,7 +224,7 @@ class Search:
             return heat
         # The last merge needs its rows, and so do the prompts that are being written.
         spare = self._budget.limit - self._sent - plan.first_rows - HEAT_ROWS * self._proposing
-        if heat := self._heats.of_a_proposal(self._ranking, spare):
+        if heat := self._heats.of_a_proposal(self._leader, spare):
             return heat
         shares = len(self._outcomes) + _AHEAD_OF_A_PROPOSAL * self._proposing
         is_due = self._sent < plan.first_rows + plan.share * shares
