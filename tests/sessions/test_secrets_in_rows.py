@@ -14,7 +14,7 @@ TASK = """
 import os
 from urllib.parse import quote
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 
 app = FastAPI()
 KEY, SIGNATURE, TOPIC = (os.environ[name] for name in ("IMAGES", "SIGNATURE", "TOPIC"))
@@ -34,6 +34,21 @@ def program():
 @app.get("/taskset")
 def taskset():
     return {"splits": {"train": 8, "test": 6}}
+
+
+@app.get("/task_info")
+def task_info():
+    return {"name": "images", "source": f"https://images.example/?key={quote(KEY)}"}
+
+
+@app.get("/settings")
+def settings():
+    return {"signature": SIGNATURE, "topic": TOPIC}
+
+
+@app.get("/settings.bin")
+def settings_file():
+    return Response(b"\\xff\\x00" + SIGNATURE.encode() + b"\\xfe")
 
 
 @app.post("/taskset/tasks")
@@ -90,6 +105,16 @@ def test_the_spec_s_rows_come_back_whole_too(deployed):
     assert not shows_a_secret(reply.content)
     candidate = deployed.http.get("/program").json()["seed_candidate"]
     assert deployed.rollout(dataset_row=reply.json()["rows"][0], candidate=candidate)["reward"] == 0.5
+
+
+def test_no_other_route_shows_one(deployed):
+    assert "?key=synth-secret.IMAGES." in deployed.http.get("/task_info").json()["source"]
+    settings = deployed.http.get("/settings").json()
+    assert settings["signature"].startswith("synth-secret.SIGNATURE.")
+    assert settings["topic"] == "parcels and refunds"
+    assert (
+        deployed.http.get("/settings.bin").content == b"\xff\x00" + settings["signature"].encode() + b"\xfe"
+    )
 
 
 def test_a_pseudonym_of_another_value_is_never_scored(deployed):

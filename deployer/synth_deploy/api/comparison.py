@@ -30,7 +30,8 @@ def check_same_task(task: Any, deployment: Deployment) -> None:
             if reply.is_success and not _is_same(expected, found := reply.json().get(_COMPARED[route])):
                 raise CheckError(
                     f"The deployed task is not the one in this program: its {_COMPARED[route]} differs.",
-                    detail=f"here:     {expected!r:.300}\ndeployed: {found!r:.300}",
+                    # Not the program's own, which may hold a secret that we were never given.
+                    detail=f"The deployed one has: {found!r:.300}",
                     hint="Pass the variables that it reads with env= or secrets=. "
                     "If it differs from run to run by design, pass check=False.",
                 )

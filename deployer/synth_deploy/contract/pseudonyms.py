@@ -1,4 +1,4 @@
-"""A secret in a row or a prompt leaves under a pseudonym, and is put back in what the task is sent."""
+"""A secret in a task's answer leaves under a pseudonym, and is put back in what the task is sent."""
 
 import hashlib
 import hmac
@@ -29,14 +29,15 @@ class Pseudonyms:
         self._pattern = any_of(self._secrets)
 
     def hide(self, body: bytes) -> bytes:
-        """A reply with a program or with rows."""
+        """A successful answer, which stays JSON if it was."""
         if self._pattern is None:
             return body
         try:
             reply = json.loads(body)
-        except ValueError:  # No client reads a program or a row from this.
-            return body
-        hidden = self._hidden(reply, _names_in(reply))
+            hidden = self._hidden(reply, _names_in(reply))
+        except (ValueError, RecursionError):
+            text: str = self._hidden(body.decode(errors="surrogateescape"), ())
+            return text.encode(errors="surrogateescape")
         return body if hidden == reply else json.dumps(hidden).encode()
 
     def restore(self, body: bytes) -> bytes:
@@ -80,7 +81,7 @@ def _names_in(reply: Any) -> set[str]:
     """Clients find a row or a field by these, so they stay even if a secret happens to be such a word."""
     if not isinstance(reply, dict):
         return set()
-    names = {*reply, *section(reply, "seed_candidate")}
+    names = {*reply, *section(reply, "seed_candidate"), *section(reply, "splits")}
     for rows in (reply.get("tasks"), reply.get("rows")):
         for row in rows if isinstance(rows, list) else []:
             if isinstance(row, dict):

@@ -75,7 +75,7 @@ class Check:
             findings = CheckResult(self._copies(answers), found["missing_variables"], found["one_at_a_time"])
             for name in sorted(set(PSEUDONYM.findall(json.dumps(answers)))):
                 self._reporter.note(
-                    f"The task's prompt or rows hold the secret {name}, so clients get a pseudonym for it. "
+                    f"The task's answers hold the secret {name}, so clients get a pseudonym for it. "
                     "If it is no secret, pass it with --env."
                 )
             if second or (rows and not has_trial):

@@ -14,7 +14,6 @@ from synth_deploy.contract.pseudonyms import Pseudonyms
 from synth_deploy.contract.refusals import RefusalError
 from synth_deploy.contract.results import DETAIL_CHARACTERS
 from synth_deploy.contract.rollout_routes import PREPARE
-from synth_deploy.contract.routes import ROWS
 from synth_deploy.runtime.deployment import BEFORE_A_TRIAL, INSPECTION_ROUTE
 from synth_deploy.runtime.messages import Request, Response
 from synth_deploy.runtime.rollouts.answers import AnswerStore
@@ -93,11 +92,8 @@ class Task:
             if await self.pool.allow_write(error) and request.method == "GET":
                 return await self.call(request)
             return Response.error(500, self.describe(error))
-        if response.status >= 400:
-            return replace(response, body=self._mask.body(response.body))
-        if request.path in ("/program", *ROWS):
-            return replace(response, body=self._pseudonyms.hide(response.body))
-        return response
+        hide = self._mask.body if response.status >= 400 else self._pseudonyms.hide
+        return replace(response, body=hide(response.body))
 
     async def close(self) -> None:
         self.supervisor.close()
