@@ -77,6 +77,12 @@ def test_the_journal_of_a_runner_that_died_outlasts_the_platforms_retention(tmp_
     assert storage_in(tmp_path).journal(session.id) == {"first": {"tries": 1}}
 
 
+def test_nothing_expires_on_this_machine(tmp_path, monkeypatch):
+    SharedDict(LocalHost(tmp_path), "one").change(lambda _: {"last": 1})
+    monkeypatch.setattr(time, "time", lambda clock=time.time: clock() + 365 * 86_400)
+    assert SharedDict(LocalHost(tmp_path), "one").read() == {"last": 1}
+
+
 def test_at_most_a_minute_expires_if_nobody_looks(tmp_path, monkeypatch):
     (shared := SharedDict(LocalHost(tmp_path), "one")).change(lambda _: {"early": 1})
     monkeypatch.setattr(time, "time", lambda clock=time.time: clock() + 61)

@@ -59,13 +59,10 @@ class Database:
     def put(self, key: str, value: bytes) -> None:
         self._sql.execute(_UPSERT, (key, time.time() + RETENTION_SECONDS, value))
 
-    def create(self, key: str, value: bytes) -> bool:
+    def create(self, key: str, value: bytes, lasts: float = RETENTION_SECONDS) -> bool:
         now = time.time()
         return (
-            self._sql.execute(
-                f"{_UPSERT} WHERE expires <= ?", (key, now + RETENTION_SECONDS, value, now)
-            ).rowcount
-            == 1
+            self._sql.execute(f"{_UPSERT} WHERE expires <= ?", (key, now + lasts, value, now)).rowcount == 1
         )
 
     def scan(self, prefix: str) -> Iterator[tuple[str, bytes]]:

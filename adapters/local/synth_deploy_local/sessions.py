@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import threading
 import time
 from pathlib import Path
@@ -31,7 +32,7 @@ class LocalHost(SessionHost):
 
     def create(self, key: str, value: bytes) -> bool:
         with self._using:
-            return self._database.create(key, value)
+            return self._database.create(key, value, lasts=math.inf)
 
     def read(self, name: str) -> bytes | None:
         with self._using:
