@@ -1,19 +1,14 @@
 """The command line. It parses and prints, and each command imports what it needs when it runs."""
 
-import atexit
-import gc
 import signal
 import sys
 
 from synth_deploy.common.errors import SynthDeployError
+from synth_deploy.common.quick_start import import_quickly
 
 
 def main() -> None:
-    # Most of a short command is imports, whose objects the collector would walk again and again, and at exit.
-    gc.set_threshold(300_000)
-    atexit.register(gc.freeze)
-    # httpx would load a command line of its own, with click and pygments. It does without if that fails.
-    sys.modules["httpx._main"] = None  # type: ignore[assignment]
+    import_quickly()
 
     from synth_deploy.cli.app import create_app
     from synth_deploy.cli.output import print_error

@@ -1,6 +1,7 @@
 """All that the sessions service asks of the engine."""
 
 import importlib.util
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 
@@ -69,6 +70,8 @@ def optimize(
     journal: Journal,
     earlier: EarlierSession | None = None,
 ) -> Json:
+    # The search's matrices are small. More threads would only spin, on a runner's fraction of a core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imported here, so that registering a session needs no optimizer's libraries.
     from synth_deploy.sessions.engine.optimizer import Connections, Optimizer
 
