@@ -5,7 +5,8 @@ import shutil
 
 from benchmarks import environments, figures, tasks
 from benchmarks.environments import MANGUM, PYTHON, UV, environment, offline, pins, run
-from tests.support.harness import COMMAND, ROOT, find_python, fresh_name, write_files
+from tests.support.harness import COMMAND, ROOT, fresh_name, write_files
+from tests.support.tools import find_python
 
 PEER_APP = (ROOT / "benchmarks/programs/peer_app.py").read_text()
 MANGUM_HANDLER = """

@@ -10,7 +10,8 @@ from filelock import FileLock
 from uv import find_uv_bin
 
 from benchmarks.tasks import REQUIREMENTS
-from tests.support.harness import clean_environment, find_python, tool_dir
+from tests.support.harness import clean_environment
+from tests.support.tools import find_python, tool_dir
 
 PYTHON = "3.12"
 CHALICE, ZAPPA, PIP = "chalice==1.34.0", "zappa==0.63.0", "pip==26.3.1"

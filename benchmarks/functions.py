@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.environments import BOTO3, PYTHON, environment, run, site_packages
 from tests.aws_lambda.support import bucket_of, code_objects
-from tests.support.harness import find_python
+from tests.support.tools import find_python
 
 BOOTSTRAP = Path(__file__).with_name("programs") / "bootstrap.py"
 # Root would otherwise write bytecode into a read-only folder.

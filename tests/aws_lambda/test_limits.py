@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.aws_lambda.support import ON_THE_STAND_IN, TASK, bucket_of, code_objects, project
-from tests.stand_ins.aws import can_hide_shared_memory
+from tests.stand_ins.aws import can_mount
 from tests.support.harness import COMMAND, eventually, write_files
 
 pytestmark = ON_THE_STAND_IN
@@ -122,7 +122,7 @@ def test_a_worker_takes_work_for_most_of_its_invocation(deployed):
 
 def test_there_is_no_shared_memory_and_few_descriptors(deployed):
     assert deployed.rollout(run="ulimit -Hn")["output"] == "1024\n"
-    if can_hide_shared_memory():
+    if can_mount():
         locking = deployed.rollout(run="python -c 'import multiprocessing as m; m.Lock()' 2>&1")
         assert "OSError" in locking["output"]
 

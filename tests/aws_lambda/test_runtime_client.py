@@ -17,8 +17,9 @@ from pathlib import Path
 import pytest
 
 from tests.aws_lambda.support import ON_THE_STAND_IN, TASK, bucket_of, code_objects
-from tests.stand_ins.aws import can_hide_shared_memory, tool_python
-from tests.support.harness import find_python, fresh_name, write_files
+from tests.stand_ins.aws import can_mount, tool_python
+from tests.support.harness import fresh_name, write_files
+from tests.support.tools import find_python
 
 pytestmark = ON_THE_STAND_IN
 
@@ -104,8 +105,8 @@ def machine():
         shutil.copytree(python.parents[1] / "lib/python3.12", root / "python/lib/python3.12", ignore=unused)
         (root / "python/bin").mkdir()
         shutil.copy(python, root / "python/bin/python3.12")
-        for library in python.parents[1].glob("lib/libpython3.12.so*"):
-            shutil.copy(library, root / "python/lib")
+        for library in python.parents[1].glob("lib/lib*.so*"):
+            shutil.copy(library, root / "python/lib", follow_symlinks=False)
         shutil.copytree(
             tool_python("awslambdaric", "3.12").parents[1] / "lib/python3.12/site-packages", root / "runtime"
         )
@@ -175,7 +176,7 @@ def test_a_task_that_writes_everywhere_runs_on_a_read_only_bundle(site, machine,
 
 
 def test_a_process_pool_fails_with_its_cause_and_points_to_modal(site, tmp_path):
-    if not can_hide_shared_memory():
+    if not can_mount():
         pytest.skip("hiding /dev/shm needs user namespaces")
     write_files(
         tmp_path, {"task.py": TASK + "\nimport multiprocessing\nmultiprocessing.Pool(1).terminate()\n"}

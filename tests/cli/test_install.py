@@ -11,7 +11,8 @@ import pytest
 from uv import find_uv_bin
 
 from tests.cli.terminal import running
-from tests.support.harness import ROOT, clean_environment, find_python, fresh_name
+from tests.support.harness import ROOT, clean_environment, fresh_name
+from tests.support.tools import find_python
 
 SOURCES = ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "deployer", "adapters", "templates")
 # Every pair of origin, installer and Python occurs, and each platform is deployed to.

@@ -1,4 +1,4 @@
-"""AWS on loopback: ministack, with role policies enforced and the changes in `aws_server.py`."""
+"""AWS on loopback: ministack, with role policies enforced and the changes in `aws_server`."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sysconfig
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,28 +18,24 @@ import httpx
 from filelock import FileLock
 from uv import find_uv_bin
 
-from synth_deploy.packaging import Target
-from tests.support.harness import TRUST, find_python, tool_dir
+from tests.support.harness import ROOT, TRUST
+from tests.support.tools import find_python, installed_python, tool_dir
 
 MINISTACK = "ministack==1.5.33"
 REGION = "us-east-1"
 DESCRIPTORS = 1024
-# The mount is private to this one process and its children.
-WITHOUT_SHARED_MEMORY = [
-    "unshare",
-    "-rm",
-    "sh",
-    "-c",
-    'mount -t tmpfs -o ro none /dev/shm && exec "$@"',
-    "sh",
-]
+# The mounts are private to this one process and its children. A folder follows, and then a command.
+_AS_ON_LAMBDA = (
+    *("unshare", "-rm", "sh", "-c"),
+    'mount -t tmpfs -o ro none /dev/shm && mount --bind -o ro "$0" "$0" && exec "$@"',
+)
+_SERVE = f"import sys; sys.path.append({str(ROOT)!r}); import tests.stand_ins.aws_server"
 # One for all clients, since each session parses the services' models again.
 _SESSION = boto3.Session("test", "test")
 
 
 class Aws:
-    def __init__(self, port, folder):
-        self._folder = folder
+    def __init__(self, port):
         self.endpoint = f"http://127.0.0.1:{port}"
         self.env = {
             "AWS_ENDPOINT_URL": self.endpoint,
@@ -65,7 +62,7 @@ class Aws:
 
     def limit_runners(self, seconds):
         """Tell runners that an invocation has this long. A slow start on a busy machine is let off."""
-        (self._folder / "runner-seconds").write_text(str(seconds))
+        self._control("limits", runner_seconds=seconds)
         self.kill_runners()
 
     def runner_calls(self):
@@ -93,7 +90,7 @@ class Aws:
 
     def limit_descriptors(self, count=DESCRIPTORS):
         """For the instances that start from now on."""
-        (self._folder / "descriptors").write_text(str(count))
+        self._control("limits", descriptors=count)
 
     def invocations(self):
         """Those that ended since the last call: function, role, memory_mb, started, seconds, throttled."""
@@ -121,9 +118,7 @@ def running(folder, account_concurrency=1000, quick_starts=False, unpacked=None)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    aws = Aws(port, folder)
-    aws.limit_descriptors()
-    (folder / "runner-seconds").write_text("1800")
+    aws = Aws(port)
     # Functions inherit all of this, so none of it comes from the caller's environment.
     env = aws.env | {
         "PATH": "/usr/bin:/bin",
@@ -140,9 +135,10 @@ def running(folder, account_concurrency=1000, quick_starts=False, unpacked=None)
         "LAMBDA_ACCOUNT_CONCURRENCY": str(account_concurrency),
     }
     (unpacked := unpacked or folder / "unpacked").mkdir(exist_ok=True)
-    settings = {"launchers": [*_runtimes(folder)], "quick_starts": quick_starts, "unpacked": unpacked}
-    # -P: this folder's modules must not shadow ministack's imports.
-    command = [python, "-P", Path(__file__).with_name("aws_server.py"), json.dumps(settings, default=str)]
+    settings = {"quick_starts": quick_starts, "unpacked": unpacked, "is_read_only": can_mount()}
+    settings["limits"] = {"descriptors": DESCRIPTORS, "runner_seconds": 1800}
+    settings["launchers"] = [*_runtimes(folder, unpacked if settings["is_read_only"] else None)]
+    command = [python, "-P", "-c", _SERVE, json.dumps(settings, default=str)]
     log = folder / "ministack.log"
     with log.open("ab") as output:
         server = subprocess.Popen(
@@ -178,28 +174,24 @@ def tool_python(requirement, version):
     return python
 
 
-def can_hide_shared_memory(**user):
+def can_mount(**user):
     """It takes user namespaces, which some machines turn off."""
-    command = [*WITHOUT_SHARED_MEMORY, "true"]
+    command = [*_AS_ON_LAMBDA, tempfile.gettempdir(), "true"]
     return (
         bool(shutil.which("unshare")) and not subprocess.run(command, capture_output=True, **user).returncode
     )
 
 
-def _runtimes(folder):
+def _runtimes(folder, read_only):
     """A launcher for each Python on this machine.
 
-    As on Lambda, it has no installed packages, a /tmp of its own, few file descriptors and no /dev/shm.
+    As on Lambda, it has no installed packages. Given a `read_only` folder, it has no /dev/shm either.
     """
-    limit = f"ulimit -n $(cat {shlex.quote(str(folder / 'descriptors'))})"
-    seconds = f"_LAMBDA_TIMEOUT=$(cat {shlex.quote(str(folder / 'runner-seconds'))})"
-    limit += f"\ncase $AWS_LAMBDA_FUNCTION_NAME in *_runner) export {seconds};; esac"
-    hiding = shlex.join(WITHOUT_SHARED_MEMORY) if can_hide_shared_memory() else ""
+    mounting = shlex.join([*_AS_ON_LAMBDA, str(read_only)]) if read_only else ""
     for version in ("3.11", "3.12", "3.13", "3.14"):
-        if python := Target(version, None, None).interpreter():
+        if python := installed_python(version):
             launcher = folder / f"python{version}"
-            own_tmp = 'export TMPDIR="${1%/*}/tmp"; mkdir "$TMPDIR"'
-            launcher.write_text(f'#!/bin/sh\n{own_tmp}\n{limit}\nexec {hiding} "{python}" -S "$@"\n')
+            launcher.write_text(f'#!/bin/sh\nexec {mounting} "{python}" -S "$@"\n')
             launcher.chmod(0o755)
             yield launcher
 

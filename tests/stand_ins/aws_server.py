@@ -1,4 +1,4 @@
-"""Runs in ministack's environment: `aws_server.py SETTINGS`, which `aws.running` gives as JSON.
+"""Runs in ministack's environment. Its one argument is its settings, which `aws.running` gives as JSON.
 
 Brings ministack closer to AWS where a deployment can tell, and adds the controls under /_stand_in/.
 """
@@ -7,27 +7,23 @@ import asyncio
 import collections
 import contextlib
 import contextvars
-import fcntl
 import functools
-import hashlib
 import json
 import os
 import random
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
 import time
 import types
-import zipfile
-from pathlib import Path
 
 from ministack import app as ministack
 from ministack.core import iam_actions, iam_evaluator, lambda_runtime
 from ministack.core.responses import error_response_json, json_response
 from ministack.services import cloudformation, cloudwatch_logs, dynamodb, lambda_svc, sqs
 from ministack.services.cloudformation import provisioners, stacks
+
+from tests.stand_ins.aws_instances import around, limits, settings
 
 PAYLOAD_LIMIT = 6 * 2**20
 LOG_PAGE = 500
@@ -37,9 +33,6 @@ FORBIDDEN_URL = (
 )
 RAW_TARGET = "x-stand-in-target"
 
-settings = json.loads(sys.argv[1])
-launchers = {Path(path).name: path for path in settings["launchers"]}
-unpacked = Path(settings["unpacked"])
 faults = types.SimpleNamespace(store_failures=0, repeated_messages=0, dice=random.Random(0))
 invocations = collections.deque(maxlen=200_000)
 calls = {"deployer": collections.Counter(), "function": collections.Counter()}
@@ -55,16 +48,6 @@ class Refusal(BaseException):
     """Passes ministack's own handlers on its way to `serve`."""
 
 
-def around(owner, name):
-    """Replace a function with one that gets the original as its first argument."""
-
-    def replace(wrapper):
-        original = getattr(owner, name)
-        setattr(owner, name, lambda *args, **options: wrapper(original, *args, **options))
-
-    return replace
-
-
 def role_of(config):
     if config["Handler"].endswith("runner.handler"):
         return "runner"
@@ -75,45 +58,9 @@ def from_function(headers):
     return "Credential=ASIA" in headers.get("authorization", "")
 
 
-@around(lambda_runtime, "_detect_runtime_binary")
-def run_the_version_asked_for(original, runtime):
-    rare_collections = "import gc; gc.set_threshold(100_000)\n" if settings["quick_starts"] else ""
-    return launchers.get(runtime, ""), rare_collections + original(runtime)[1]
-
-
 @around(lambda_runtime.Worker, "_drain_stderr_bounded")
 def do_not_wait_for_output(original, worker):
     return original(worker, first_line_wait=0.002)
-
-
-class CachedZip(contextlib.nullcontext):
-    """Unpacks once and keeps file modes. AWS does that before an instance starts, and bills none of it."""
-
-    def __init__(self, path):
-        super().__init__(self)
-        self._path = path
-
-    def namelist(self):
-        return []  # ministack would resolve each name, for every instance.
-
-    def extractall(self, path):
-        with open(self._path, "rb") as content:
-            cache = unpacked / hashlib.file_digest(content, "sha256").hexdigest()
-        with open(f"{cache}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not cache.exists():
-                with zipfile.ZipFile(self._path) as archive:
-                    partial = tempfile.mkdtemp(dir=unpacked)
-                    for member in archive.infolist():
-                        os.chmod(
-                            archive.extract(member, partial), member.external_attr >> 16 & 0o777 or 0o644
-                        )
-                os.chmod(partial, 0o755)
-                os.rename(partial, cache)
-        subprocess.run(["cp", "-Rl", f"{cache}/.", path], check=True)
-
-
-lambda_runtime.zipfile = types.SimpleNamespace(**vars(zipfile) | {"ZipFile": CachedZip})
 
 
 @around(lambda_svc, "acquire_worker")
@@ -319,6 +266,7 @@ CONTROLS = {
     "invocations": take_invocations,
     "calls": take_calls,
     "refuse": refuse_once,
+    "limits": limits.update,
     "network": vars(network).update,
     "organization": vars(organization).update,
 }

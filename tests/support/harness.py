@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import secrets
-import shutil
 import signal
 import socket
 import subprocess
@@ -15,9 +14,9 @@ import time
 from pathlib import Path
 
 import httpx
-import platformdirs
 
 from tests.support.forking import Parent
+from tests.support.tools import search_path, tool_dir
 
 ROOT = Path(__file__).parents[2]
 COMMAND = str(Path(sys.executable).with_name("synth-deploy"))
@@ -53,35 +52,6 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 # A shell's background job ignores Ctrl-C, nohup ignores hang-ups, and so would the commands that we stop.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
-
-
-def tool_dir(name):
-    """A folder that outlasts the run, for what is slow to install."""
-    folder = platformdirs.user_cache_path("synth-deploy-tests") / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def _pyenv_bins():
-    # pyenv's shims refuse any version that is not selected, so its installs go on the path themselves.
-    versions = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")) / "versions"
-    return [str(folder) for folder in sorted(versions.glob("3.1[1-9].*/bin"))]
-
-
-def search_path():
-    folders = [str(Path(sys.executable).parent), *_pyenv_bins(), *os.environ["PATH"].split(os.pathsep)]
-    return os.pathsep.join(folder for folder in folders if not folder.endswith("shims"))
-
-
-def find_python(version):
-    if found := shutil.which(f"python{version}", path=search_path()):
-        return Path(found).resolve()
-    from uv import find_uv_bin
-
-    subprocess.run([find_uv_bin(), "python", "install", "--no-bin", version], check=True)
-    return Path(
-        subprocess.check_output([find_uv_bin(), "python", "find", "--system", version], text=True).strip()
-    )
 
 
 def clean_environment():

@@ -15,7 +15,8 @@ import tomlkit
 from filelock import FileLock
 from uv import find_uv_bin
 
-from tests.support.harness import clean_environment, tool_dir
+from tests.support.harness import clean_environment
+from tests.support.tools import tool_dir
 
 VERSION = "0.2.22"
 WHEEL_GLIBC = (2, 39)

@@ -14,7 +14,7 @@ import psutil
 from modal_proto import api_pb2 as pb
 
 from tests.support.forking import Parent
-from tests.support.harness import find_python
+from tests.support.tools import find_python
 
 from . import rpc
 from .images import BASE_ENV, cached, client_folder, copy_tree, relocate

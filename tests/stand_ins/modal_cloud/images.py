@@ -20,7 +20,7 @@ from filelock import FileLock
 from modal_proto import api_pb2 as pb
 from uv import find_uv_bin
 
-from tests.support.harness import find_python, tool_dir
+from tests.support.tools import find_python, tool_dir
 
 BUILDER = "2025.06"
 BASE_ENV = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}

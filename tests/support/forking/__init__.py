@@ -53,17 +53,23 @@ class Parent:
         line.sendall(json.dumps(order, default=os.fspath).encode() + b"\n")
         return Fork(argv, line)
 
-    def run(self, code, argv, *, env, cwd, input, timeout):
-        """As `subprocess.run` with its output captured as text."""
+    def fork_with_pipes(self, code, argv, *, env, cwd):
+        """Its `stdin`, `stdout` and `stderr` are open as text."""
         (stdin, keys), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
-        with open(keys, "w") as keyboard:
-            keyboard.write(input)
         fork = self.fork(code, argv, env=env, cwd=cwd, stdin=stdin, stdout=stdout, stderr=stderr)
         for fd in (stdin, stdout, stderr):
             os.close(fd)
-        with open(out) as output, open(err) as errors, ThreadPoolExecutor() as readers:
+        fork.stdin, fork.stdout, fork.stderr = os.fdopen(keys, "w"), os.fdopen(out), os.fdopen(err)
+        return fork
+
+    def run(self, code, argv, *, env, cwd, input, timeout):
+        """As `subprocess.run` with its output captured as text."""
+        fork = self.fork_with_pipes(code, argv, env=env, cwd=cwd)
+        with fork.stdout, fork.stderr, ThreadPoolExecutor() as readers:
             try:
-                texts = readers.submit(output.read), readers.submit(errors.read)
+                texts = readers.submit(fork.stdout.read), readers.submit(fork.stderr.read)
+                with suppress(BrokenPipeError), fork.stdin:
+                    fork.stdin.write(input)
                 return subprocess.CompletedProcess(argv, fork.wait(timeout), *(t.result() for t in texts))
             finally:
                 fork.kill()
@@ -102,6 +108,9 @@ class Fork:
         if self.poll() is None:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
