@@ -9,15 +9,19 @@ from tests.support import model as stand_in_model
 from tests.support.harness import Site, write_files
 
 IMAGES, SIGNATURE = 'k3y/of "images"', "0f8e2a77c1d94b35aa"
-ENV_FILE = f"SIGNATURE={SIGNATURE}\nTOPIC=parcels and refunds\n"
+ENV_FILE = f"SIGNATURE={SIGNATURE}\nTOPIC=parcels and refunds\nDATASET=images_of_the_second_year\nPGPASSWORD=hunter22\n"
 TASK = """
+import json
 import os
+from pathlib import Path
 from urllib.parse import quote
 
 from fastapi import FastAPI, Response
+from fastapi.responses import FileResponse, RedirectResponse
 
 app = FastAPI()
 KEY, SIGNATURE, TOPIC = (os.environ[name] for name in ("IMAGES", "SIGNATURE", "TOPIC"))
+DATASET = os.environ["DATASET"]
 SEED = f"Sort {TOPIC}. Sign with {SIGNATURE}."
 
 
@@ -33,7 +37,7 @@ def program():
 
 @app.get("/taskset")
 def taskset():
-    return {"splits": {"train": 8, "test": 6}}
+    return {"splits": {"train": 8, "test": 6, DATASET: [f"{DATASET}/1"]}}
 
 
 @app.get("/task_info")
@@ -43,7 +47,23 @@ def task_info():
 
 @app.get("/settings")
 def settings():
-    return {"signature": SIGNATURE, "topic": TOPIC}
+    return {"signature": SIGNATURE, "topic": TOPIC, SIGNATURE: os.environ["PGPASSWORD"]}
+
+
+@app.get("/image")
+def image():
+    return RedirectResponse(f"http://127.0.0.1:1/?signature={SIGNATURE}")
+
+
+@app.get("/settings.txt")
+def settings_text():
+    (path := Path(os.environ["TMPDIR"], "settings")).write_text(f"signature={SIGNATURE}")
+    return FileResponse(path)
+
+
+@app.get("/refusal")
+def refusal():
+    return Response(json.dumps({"detail": KEY}).replace("/", "\\\\/"), 400)
 
 
 @app.get("/settings.bin")
@@ -112,9 +132,19 @@ def test_no_other_route_shows_one(deployed):
     settings = deployed.http.get("/settings").json()
     assert settings["signature"].startswith("synth-secret.SIGNATURE.")
     assert settings["topic"] == "parcels and refunds"
+    assert settings[signature := settings["signature"]].startswith("synth-secret.PGPASSWORD.")
+    assert deployed.http.get("/image", follow_redirects=False).headers["location"].endswith(signature)
     assert (
-        deployed.http.get("/settings.bin").content == b"\xff\x00" + settings["signature"].encode() + b"\xfe"
+        deployed.http.get("/settings.txt", headers={"range": "bytes=0-15"}).text == f"signature={signature}"
     )
+    assert deployed.http.get("/refusal").json() == {"detail": "***"}
+    binary = deployed.http.get("/settings.bin")
+    assert binary.status_code == 502 and "holds the secret SIGNATURE" in binary.text
+
+
+def test_splits_and_ids_keep_their_names(deployed):
+    name = "images_of_the_second_year"
+    assert deployed.http.get("/taskset").json()["splits"][name] == [f"{name}/1"]
 
 
 def test_a_pseudonym_of_another_value_is_never_scored(deployed):

@@ -43,12 +43,13 @@ class Mask:
         if self._pattern is None:
             return body
         text = body.decode(errors="surrogateescape")
-        if (masked := self(text)) == text:
+        if "\\" not in text and not self._pattern.search(text):  # JSON may escape any character.
             return body
         try:
-            return json.dumps(self.everywhere(json.loads(body))).encode()
-        except ValueError:
-            return masked.encode(errors="surrogateescape")
+            masked = self.everywhere(value := json.loads(body))
+        except (ValueError, RecursionError):
+            return self(text).encode(errors="surrogateescape")
+        return body if masked == value else json.dumps(masked).encode()
 
 
 def forms_of(secret: str, counts: Callable[[str], object] = bool) -> set[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from synth_deploy.contract.json_values import section
 from synth_deploy.contract.masking import any_of, forms_of
 from synth_deploy.contract.refusals import RefusalError
+from synth_deploy.contract.rows import members_of
 
 PSEUDONYM = re.compile(r"synth-secret\.(\w+)\.[0-9a-f]{12}", re.ASCII)
 _LIKE_A_KEY = re.compile(r"\S{16,}")
@@ -28,17 +29,27 @@ class Pseudonyms:
         }
         self._pattern = any_of(self._secrets)
 
-    def hide(self, body: bytes) -> bytes:
-        """A successful answer, which stays JSON if it was."""
+    def hide(self, body: bytes, *, keep_names: bool) -> bytes:
+        """A successful answer, which stays JSON if it was. `keep_names` is for the contract's own routes."""
         if self._pattern is None:
             return body
         try:
             reply = json.loads(body)
-            hidden = self._hidden(reply, _names_in(reply))
+            hidden = self._hidden(reply, _names_in(reply) if keep_names else ())
+            return body if hidden == reply else json.dumps(hidden).encode()
         except (ValueError, RecursionError):
-            text: str = self._hidden(body.decode(errors="surrogateescape"), ())
-            return text.encode(errors="surrogateescape")
-        return body if hidden == reply else json.dumps(hidden).encode()
+            pass
+        try:
+            return self.hide_text(body.decode()).encode()
+        except UnicodeDecodeError:  # A text of another length would ruin such a file.
+            if found := self._pattern.search(body.decode(errors="surrogateescape")):
+                name = self._secrets[found[0]][0]
+                remedy = "If it is no secret, pass it with --env."
+                raise RefusalError(502, f"The task's answer holds the secret {name}. {remedy}") from None
+            return body
+
+    def hide_text(self, text: str) -> str:
+        return self._pattern.sub(lambda match: self._pseudonym(match[0]), text) if self._pattern else text
 
     def restore(self, body: bytes) -> bytes:
         """A request's JSON."""
@@ -51,9 +62,7 @@ class Pseudonyms:
             return {self._hidden(name, names): self._hidden(each, names) for name, each in value.items()}
         if isinstance(value, list):
             return [self._hidden(each, names) for each in value]
-        if self._pattern and isinstance(value, str) and value not in names:
-            return self._pattern.sub(lambda match: self._pseudonym(match[0]), value)
-        return value
+        return self.hide_text(value) if isinstance(value, str) and value not in names else value
 
     def _pseudonym(self, form: str) -> str:
         name, value = self._secrets[form]
@@ -81,7 +90,10 @@ def _names_in(reply: Any) -> set[str]:
     """Clients find a row or a field by these, so they stay even if a secret happens to be such a word."""
     if not isinstance(reply, dict):
         return set()
-    names = {*reply, *section(reply, "seed_candidate"), *section(reply, "splits")}
+    names = {*reply, *section(reply, "seed_candidate")}
+    for split in section(reply, "splits"):
+        members = members_of(reply, split)
+        names |= {split, *map(str, members if isinstance(members, list) else ())}
     for rows in (reply.get("tasks"), reply.get("rows")):
         for row in rows if isinstance(rows, list) else []:
             if isinstance(row, dict):

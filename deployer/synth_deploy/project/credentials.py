@@ -15,7 +15,7 @@ ARGUMENT_PREFIX = "SYNTH_DEPLOY_ARGUMENT_"
 _LOGIN = re.compile(r"(?P<scheme>https?://)(?P<login>[^\s/'\"]+)@(?P<host>[^\s/'\"@]+)")
 _SIGNED_QUERY = re.compile(r"(?i)([?&][\w-]*(?:token|signature|sig|key|credential)=)[^\s&'\"`)]+")
 _SECRET_NAME = re.compile(
-    r"(?i)(^|_)(API_?KEY|KEY(_ID)?|TOKEN|SECRET|PASSWORD|PASSWD|PASS|PAT|CREDENTIALS?)$"
+    r"(?i)((^|_)(API_?KEY|KEY(_ID)?|TOKEN|SECRET|PASS|PAT|CREDENTIALS?)|PASSWORD|PASSWD|_PWD)$"
 )
 _DOTENV = re.compile(r"(?i)\.env([._-].*|rc|~)?|.*\.env(\.(bak|old|local|txt))?")
 _FOLDERS = {".aws", ".azure", ".docker", ".gnupg", ".kube", ".ssh"}

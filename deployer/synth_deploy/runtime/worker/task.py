@@ -14,6 +14,7 @@ from synth_deploy.contract.pseudonyms import Pseudonyms
 from synth_deploy.contract.refusals import RefusalError
 from synth_deploy.contract.results import DETAIL_CHARACTERS
 from synth_deploy.contract.rollout_routes import PREPARE
+from synth_deploy.contract.routes import DESCRIBED, ROWS
 from synth_deploy.runtime.deployment import BEFORE_A_TRIAL, INSPECTION_ROUTE
 from synth_deploy.runtime.messages import Request, Response
 from synth_deploy.runtime.rollouts.answers import AnswerStore
@@ -81,8 +82,9 @@ class Task:
 
     async def call(self, request: Request) -> Response:
         try:
-            inspecting = request.path == INSPECTION_ROUTE
-            response = await (self._inspect(request) if inspecting else self._pass_on(request))
+            if request.path == INSPECTION_ROUTE:
+                return await self._inspect(request)
+            return await asyncio.to_thread(self._without_secrets, await self._pass_on(request), request.path)
         except RefusalError as refusal:
             return Response.error(refusal.status, self.describe(refusal))
         except TimeoutError:
@@ -92,8 +94,6 @@ class Task:
             if await self.pool.allow_write(error) and request.method == "GET":
                 return await self.call(request)
             return Response.error(500, self.describe(error))
-        hide = self._mask.body if response.status >= 400 else self._pseudonyms.hide
-        return replace(response, body=hide(response.body))
 
     async def close(self) -> None:
         self.supervisor.close()
@@ -119,6 +119,13 @@ class Task:
             if f"{request.method} {request.path}" == PREPARE and PREPARE in dialect.rollout_routes:
                 return await self._keeper.prepare(slot, dialect, send, request)
             return await dialect.answer(send, request, slot.host.default_mode)
+
+    def _without_secrets(self, answer: Response, path: str) -> Response:
+        headers = [(name, self._pseudonyms.hide_text(value)) for name, value in answer.headers]
+        if answer.status >= 400:
+            return Response(answer.status, headers, self._mask.body(answer.body))
+        body = self._pseudonyms.hide(answer.body, keep_names=path in (*DESCRIBED, *ROWS))
+        return Response(answer.status, headers, body)
 
     async def _inspect(self, request: Request) -> Response:
         """For a revision's check, which compares these rows with those of the trial or another inspection."""

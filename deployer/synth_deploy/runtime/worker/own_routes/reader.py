@@ -177,7 +177,7 @@ class Reader:
             status = error.status if isinstance(error, RefusalError) else 500
             answer = Response.error(status, f"This answer could not be kept, because {error}")
         body = answer.body.replace(self._own_id.encode(), self._rollout_id.encode())
-        headers = [(name, value) for name, value in answer.headers if name.lower() != "date"]
+        headers = [(name, self._mask(value)) for name, value in answer.headers if name.lower() != "date"]
         return Response(answer.status, headers, self._mask.body(body))
 
     def _name(self, target: str) -> str:
