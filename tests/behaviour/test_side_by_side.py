@@ -1,6 +1,7 @@
 """With no flag, a task gives the rewards that it gives when it is served one rollout at a time."""
 
 import os
+import secrets
 import signal
 import sqlite3
 import time
@@ -9,7 +10,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from tests.support.harness import eventually, unused_port, write_files
+from tests.support.harness import eventually, fresh_name, unused_port, write_files
 from tests.support.tasks import copy_task, reward
 
 pytestmark = pytest.mark.loopback
@@ -308,9 +309,29 @@ SHUFFLES = {
 
 @pytest.mark.parametrize("shuffle", SHUFFLES.values(), ids=SHUFFLES)
 def test_rows_that_differ_between_processes_stop_the_deploy(site, project, shuffle):
-    # With a trial, its import is the second one.
     check = "--check" if shuffle == SHUFFLES["at import, by the clock"] else "--no-check"
     stopped = site.run(site.platform, project(shuffle + ROWS), check, "--no-session")
+    assert (stopped.returncode, "needs a fixed seed" in stopped.stderr) == (5, True), stopped.stderr
+
+
+@pytest.mark.on("local", "lambda")
+def test_rows_that_have_passed_before_take_one_import_and_others_two(site, project):
+    def deploy(edit):
+        source = f"print('imported for', {edit!r})\nrows = lambda: range({first}, {first} + 30)\n"
+        return site.deploy(project(source + ROWS), "--name", name)
+
+    def imports(edit):
+        return site.run("logs", name, "--on", site.platform).stdout.count(f"imported for {edit}")
+
+    name, first = fresh_name(), secrets.randbits(48)
+    deploy("new rows")
+    deploy("the same rows")
+    eventually(lambda: imports("the same rows"))
+    assert imports("new rows") >= 2
+    assert site.platform != "local" or imports("the same rows") == 1
+
+    shuffled = project(SHUFFLES["at import, by the clock"] + ROWS)
+    stopped = site.run(site.platform, shuffled, "--name", name, "--no-session")
     assert (stopped.returncode, "needs a fixed seed" in stopped.stderr) == (5, True), stopped.stderr
 
 

@@ -9,7 +9,8 @@ from tests.support import model as stand_in_model
 from tests.support.harness import Site, write_files
 
 IMAGES, SIGNATURE = 'k3y/of "images"', "0f8e2a77c1d94b35aa"
-ENV_FILE = f"SIGNATURE={SIGNATURE}\nTOPIC=parcels and refunds\nDATASET=images_of_the_second_year\nPGPASSWORD=hunter22\n"
+ENV_FILE = f"SIGNATURE={SIGNATURE}\nTOPIC=parcels and refunds\n"
+ENV_FILE += "DATASET=images_of_the_second_year\nPGPASSWORD=hunter22\n"
 TASK = """
 import json
 import os

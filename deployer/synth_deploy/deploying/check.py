@@ -22,6 +22,7 @@ from synth_deploy.contract.requests import first_row_query, rollout_request, tas
 from synth_deploy.contract.results import OPEN_STATUSES
 from synth_deploy.contract.urls import complaint
 from synth_deploy.deploying.sizing import Trial
+from synth_deploy.deploying.steady_rows import SteadyRows
 from synth_deploy.deploying.withheld import left_behind
 from synth_deploy.project.settings import Settings
 from synth_deploy.runtime.deployment import (
@@ -64,13 +65,13 @@ class Check:
             ask_again=self._is_not_ready,
         )
 
-    def run(self, calls_run_apart: bool) -> CheckResult:
-        """Two imports must give the same rows: those of two inspections, or of one and the trial."""
+    def run(self, steady: SteadyRows, calls_run_apart: bool) -> CheckResult:
+        """Two imports must give the same rows. The second may be the trial's, or an earlier deploy's."""
         has_trial = self._settings.check
         with self._explained():
             self._reporter.detail("starting the task")
-            second = in_background(self._inspect) if calls_run_apart else None
-            found = self._inspect(BEFORE_A_TRIAL if has_trial and not second else "")
+            second = in_background(self._inspect) if calls_run_apart and not steady.are_expected else None
+            found = self._inspect(BEFORE_A_TRIAL if has_trial else "")
             answers, rows = found["answers"], found["rows"]
             findings = CheckResult(self._copies(answers), found["missing_variables"], found["one_at_a_time"])
             for name in sorted(set(PSEUDONYM.findall(json.dumps(answers)))):
@@ -78,12 +79,15 @@ class Check:
                     f"The task's answers hold the secret {name}, so clients get a pseudonym for it. "
                     "If it is no secret, pass it with --env."
                 )
-            if second or (rows and not has_trial):
+            if second:
+                _require_same(rows, second.result()["rows"])
+            of_the_trial = self._try(findings, answers.get("first_row")) if has_trial else None
+            if of_the_trial is not None:
+                _require_same(rows, of_the_trial)
+            elif rows and not (second or steady.include(rows)):
                 self._reporter.detail("comparing the rows of two imports")
-                _require_same(rows, (second.result() if second else self._inspect())["rows"])
-            if has_trial:
-                self._reporter.detail("running one trial rollout")
-                _require_same(rows, self._try(findings, answers.get("first_row")))
+                _require_same(rows, self._inspect()["rows"])
+            steady.add(rows)
             return findings
 
     def run_again(self, missing_variables: list[str]) -> None:
@@ -109,8 +113,9 @@ class Check:
                     copies[route] = self._client.json(answer, route)
         return copies
 
-    def _try(self, findings: CheckResult, first_row: Json | None) -> Json:
-        """Gives the digests of the rows that the trial's import of the task has."""
+    def _try(self, findings: CheckResult, first_row: Json | None) -> Json | None:
+        """Gives the digests of the rows, unless the trial ran on an import that was inspected."""
+        self._reporter.detail("running one trial rollout")
         copies, revision = findings.routes, self._revision
         seed_prompt = section(section(copies, "/program"), "seed_candidate")
         task, row = task_name(section(copies, "/task_info")), self._row(copies.get("/taskset"), first_row)
@@ -131,7 +136,7 @@ class Check:
         measured = dict(result["synth_deploy"]["usage"])
         findings.missing_variables = sorted({*findings.missing_variables, *measured.pop("missing_variables")})
         findings.one_at_a_time = measured.pop("one_at_a_time") or findings.one_at_a_time
-        rows: Json = measured.pop("rows")
+        rows: Json | None = measured.pop("rows")
         findings.trial, findings.trial_usage = Trial(**measured), usage_of(result)
         self._require_passed(findings.missing_variables)
         return rows

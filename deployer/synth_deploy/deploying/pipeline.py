@@ -19,6 +19,7 @@ from synth_deploy.deploying.redeploy import Earlier, Redeploy, to_keep
 from synth_deploy.deploying.registry import Owner, Registry
 from synth_deploy.deploying.releases import build_release
 from synth_deploy.deploying.sizing import explained, sized
+from synth_deploy.deploying.steady_rows import SteadyRows
 from synth_deploy.deploying.turns import ChangeTurn
 from synth_deploy.platform.base import OWNER_DOCUMENT, Platform, Release, platform_class
 from synth_deploy.project.identity import Identity
@@ -56,7 +57,7 @@ def deploy_project(
             with reporter.step(f"Provisioning on {on}"):
                 url, revision = deploy.provision(release, holder)
             with reporter.step(f"Checking revision {revision.id}"):
-                revision, documents = deploy.check(url, revision)
+                revision, documents = deploy.check(url, revision, SteadyRows(release))
         except BaseException:
             deploy.undo(release)
             raise
@@ -137,7 +138,7 @@ class _Deploy:
             self._registry.write(record, owner)
         return url, revision
 
-    def check(self, url: str, revision: Revision) -> tuple[Revision, dict[str, bytes]]:
+    def check(self, url: str, revision: Revision, steady: SteadyRows) -> tuple[Revision, dict[str, bytes]]:
         """The checked revision, and its description if that has yet to be stored."""
         settings = self.platform.settings
         check = Check(url, self.owner.token, revision, settings, self._reporter)
@@ -146,7 +147,7 @@ class _Deploy:
             stored: Description | None = description
             check.run_again(description.missing_variables)  # A trial costs money, and it has had its own.
         else:
-            stored, found = None, check.run(self.platform.calls_run_apart)
+            stored, found = None, check.run(steady, self.platform.calls_run_apart)
             revision = sized(
                 revision, settings, self.platform.capacity(), found.trial, bool(found.one_at_a_time)
             )

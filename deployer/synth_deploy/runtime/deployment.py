@@ -14,7 +14,7 @@ REVISION_HEADER = "x-synth-revision"
 # The worker answers this itself, for the check.
 INSPECTION_ROUTE = "/.synth-deploy/inspection"
 BEFORE_A_TRIAL = "before-a-trial"
-"""An inspection's query: the trial is to have another import, which a platform may start meanwhile."""
+"""An inspection's query: a trial follows, so a platform may start that worker meanwhile."""
 TRIAL_ID = re.compile("check_[0-9a-f]{12}")
 # A gateway routes by a record at most this old, so a writer that waits this long knows that it holds.
 ROUTING_SECONDS = 0.25

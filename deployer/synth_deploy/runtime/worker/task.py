@@ -15,7 +15,7 @@ from synth_deploy.contract.refusals import RefusalError
 from synth_deploy.contract.results import DETAIL_CHARACTERS
 from synth_deploy.contract.rollout_routes import PREPARE
 from synth_deploy.contract.routes import DESCRIBED, ROWS
-from synth_deploy.runtime.deployment import BEFORE_A_TRIAL, INSPECTION_ROUTE
+from synth_deploy.runtime.deployment import INSPECTION_ROUTE
 from synth_deploy.runtime.messages import Request, Response
 from synth_deploy.runtime.rollouts.answers import AnswerStore
 from synth_deploy.runtime.rollouts.outcomes import Outcome
@@ -50,7 +50,7 @@ class Task:
         self.pool = Pool(workspace, self.supervisor, revision, masked_log)
         self._keeper = Keeper(answers, self._mask)
         self._dialect: Dialect | None = None
-        self._has_shown_rows = self._trial_compares_rows = False
+        self._has_shown_rows = False
         self._calls = asyncio.Semaphore(CALLS_AT_ONCE)
 
     async def rollout(self, run: Run, job: Job, body: bytes, deadline: float) -> Outcome:
@@ -59,9 +59,7 @@ class Task:
         own_id = job.rollout_id if run.attempt == 1 else f"{job.rollout_id}-try{run.attempt}"
         request, trial = json.loads(body) | {"rollout_id": own_id}, {}
         try:
-            if job.trial and self._trial_compares_rows:
-                await self._import_afresh_if_seen()
-            rows = await self._rows() if job.trial else {}
+            rows = await self._rows() if job.trial and not self._has_shown_rows else None
             async with self._slot(run, job.timeout) as (slot, dialect, send):
                 if time.time() + job.timeout > deadline:
                     raise VoidError("its worker had too little time left")
@@ -129,20 +127,17 @@ class Task:
 
     async def _inspect(self, request: Request) -> Response:
         """For a revision's check, which compares these rows with those of the trial or another inspection."""
-        await self._import_afresh_if_seen()
+        if self._has_shown_rows:
+            self._has_shown_rows = False
+            await self.pool.restart()
         if (health := await self.call(replace(request, path="/health", query=""))).status not in (200, 404):
             return health
         answers = await plain_answers(self.call, request)
         rows, again = await self._rows(), await self._rows()
-        self._has_shown_rows, self._trial_compares_rows = bool(rows), request.query == BEFORE_A_TRIAL
+        self._has_shown_rows = bool(rows)
         # A field that one process gives differently each time, such as a time, is no part of the row.
         steady = dict(rows.items() & again.items())
         return Response.of({"answers": answers, "rows": steady, **self._observed()})
-
-    async def _import_afresh_if_seen(self) -> None:
-        if self._has_shown_rows:
-            self._has_shown_rows = False
-            await self.pool.restart()
 
     async def _rows(self) -> dict[str, str]:
         async with self._slot(Run(), CALL_SECONDS) as (_, dialect, send):
