@@ -12,9 +12,7 @@ from tests.support.harness import COMMAND, Site, eventually, fresh_name, write_f
 from tests.support.tasks import copy_task, ledger_pids, reward
 
 BROKEN_ROLLOUT = """
-@container.rollout
-def broken(request):
-    return os.environ["JUDGE_API_KEY"]
+app = Starlette(routes=[Route("/rollout", lambda _: os.environ["JUDGE_API_KEY"], methods=["POST"])])
 """
 
 
@@ -78,26 +76,26 @@ def test_files_that_the_task_wrote_are_kept_however_serving_stops(site, tmp_path
 @pytest.mark.on("local")
 def test_a_key_is_not_sent_without_its_endpoint(site, tmp_path):
     keys = {"JUDGE_API_KEY": "sk-judge", "JUDGE_BASE_URL": "http://127.0.0.1:1"}
-    command = ("local", copy_task("probe", tmp_path), "--dry-run", "--secret", "JUDGE_API_KEY")
+    command = ("local", copy_task("light", tmp_path), "--dry-run", "--secret", "JUDGE_API_KEY")
     refused = site.run(*command, env=keys)
     assert (refused.returncode, "--secret JUDGE_BASE_URL" in refused.stderr) == (2, True)
     assert site.run(*command, "--secret", "JUDGE_BASE_URL", env=keys).returncode == 0
 
 
 def test_a_revision_that_fails_its_check_takes_no_traffic(site, tmp_path):
-    task = copy_task("probe", tmp_path)
+    task = copy_task("light", tmp_path)
     good = site.deploy(task, "--env", "EDITION=1", "--attempts", 1, "--no-check")
     task.write_text(task.read_text() + BROKEN_ROLLOUT)
     failed = site.run(site.platform, task, "--env", "EDITION=1", "--attempts", 1, "--name", good.name)
     assert failed.returncode == 5
-    assert 'File "probe.py"' in failed.stderr
+    assert 'File "light.py"' in failed.stderr
     assert "--secret JUDGE_API_KEY" in failed.stderr
     assert "site-packages" not in failed.stderr
     assert good.rollout()["synth_deploy"]["revision"] == good.revision
 
 
 def test_a_failed_first_deploy_shows_the_tasks_traceback_and_leaves_nothing(site, tmp_path):
-    source = "from synth_containers import Container\nimport helper\ncontainer = Container('x')\n"
+    source = "from starlette.applications import Starlette\nimport helper\napp = Starlette()\n"
     write_files(tmp_path, {"task.py": source, "helper.py": "import json\njson.loads('{')\n"})
     failed = site.run(site.platform, tmp_path / "task.py", "--name", name := fresh_name())
     assert (failed.returncode, failed.stdout) == (5, "")
@@ -128,7 +126,7 @@ def test_an_interrupted_redeploy_leaves_the_old_revision_and_then_converges(site
 
 
 def test_the_token_rotates_and_a_url_key_is_pinned_and_revoked(site, tmp_path):
-    deployed = site.deploy(copy_task("probe", tmp_path / "task"), "--no-check")
+    deployed = site.deploy(copy_task("light", tmp_path / "task"), "--no-check")
     script = f"""
         import json, sys, synth_deploy
         deployment = synth_deploy.Deployment.open({deployed.name!r}, on={site.platform!r})

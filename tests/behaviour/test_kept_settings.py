@@ -11,18 +11,19 @@ from tests.support.tasks import reward
 
 TASK = """
     import os
-    from synth_containers import Container
+    from starlette.applications import Starlette
+    from starlette.responses import JSONResponse
+    from starlette.routing import Route
 
-    container = Container("echo")
-
-    @container.rollout
     def rollout(request):
         seen = {name: os.environ.get(name) for name in ("ROWS", "JUDGE_KEY", "OTHER_KEY", "FILED")}
-        # Backwards, since secrets are masked
-        return {"reward_info": {"outcome_reward": 1}, "summary": {k: v[::-1] for k, v in seen.items() if v}}
+        summary = {name: value[::-1] for name, value in seen.items() if value}  # Secrets are masked.
+        return JSONResponse({"reward": 1, "summary": summary})
+
+    app = Starlette(routes=[Route("/rollout", rollout, methods=["POST"])])
 """
 PYPROJECT = (
-    '[project]\nname = "{}"\nversion = "1"\ndependencies = ["synth-containers"]\n[tool.synth-deploy]\n'
+    '[project]\nname = "{}"\nversion = "1"\ndependencies = ["starlette", "uvicorn"]\n[tool.synth-deploy]\n'
 )
 
 
@@ -117,7 +118,7 @@ def test_a_command_and_a_gepa_config_are_kept(site, tmp_path):
     command = "ROWS=20 JUDGE_KEY=$JUDGE_KEY python gepa_task.py"
     serve = """
         import os, uvicorn, gepa_task
-        uvicorn.run(gepa_task.container.fastapi(), port=int(os.environ["PORT"]))
+        uvicorn.run(gepa_task.app, port=int(os.environ["PORT"]))
     """
     write_files(
         tmp_path, {"gepa.toml": f'[container]\ncommand = ["sh", "-c", "{command}"]', "serve.py": serve}

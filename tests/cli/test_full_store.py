@@ -17,7 +17,7 @@ def whole_reads(site):
 
 @pytest.mark.loopback
 def test_each_rollout_counts_once_however_late_it_ends(site, tmp_path):
-    deployed, gate = site.deploy(copy_task("probe", tmp_path / "task"), "--no-check"), tmp_path / "gate"
+    deployed, gate = site.deploy(copy_task("light", tmp_path / "task"), "--no-check"), tmp_path / "gate"
 
     def ask(command, *flags):
         return json.loads(site.run(command, deployed.name, *flags, "--on", site.platform, "--json").stdout)

@@ -5,13 +5,12 @@ import signal
 import subprocess
 
 from synth_deploy import Deployment
-from tests.support.harness import COMMAND, ROOT, eventually, write_files
+from tests.support.harness import COMMAND, eventually, write_files
+from tests.support.tasks import TICKETS
 
-STARTER = ROOT / "templates" / "starter" / "task.py"
 RULES = 'Send "refund" to billing. Send "password" to accounts. Send "parcel" to shipping.'
 LOGGED = """
-@container.rollout
-def logged(request):
+def rollout(request):
     import os, pathlib, time
 
     log, row = pathlib.Path(os.environ["LOG"].removeprefix("to:")), request["task"]["task_id"]
@@ -19,12 +18,12 @@ def logged(request):
         print(row, request["candidate"], file=file)
     while len(log.read_text().splitlines()) > 4 and not log.with_name("go").exists():
         time.sleep(0.05)
-    return rollout(request)
+    return score(request)
 """
 
 
 def test_a_deployment_by_name(site):
-    deployed = site.deploy(STARTER, "--no-check")
+    deployed = site.deploy(TICKETS, "--no-check")
     write_files(site.home, {"mine.txt": RULES})
     flags = ("--on", site.platform, "--prompt", "seed", "--prompt", "mine.txt", "--no-worse", "--json")
     done = site.run("eval", deployed.name, *flags)
@@ -36,7 +35,7 @@ def test_a_deployment_by_name(site):
 
 
 def test_a_deployment_from_python_and_by_its_url(machine, evaluate):
-    deployed = machine.deploy(STARTER, "--model", "groq/small", "--no-check", session=True)
+    deployed = machine.deploy(TICKETS, "--model", "groq/small", "--no-check", session=True)
     evaluation = Deployment.open(deployed.name, "local").evaluate(["seed", {"system": RULES}], seeds=range(4))
     assert [(each["prompt"], each["model"], each["reward"], each["rows"]) for each in evaluation.results] == [
         ("seed", "groq/small", 0.25, 4),
@@ -53,7 +52,7 @@ def test_a_deployment_from_python_and_by_its_url(machine, evaluate):
 
 def test_a_task_is_served_meanwhile_and_resumes_unless_it_has_changed(machine, evaluate, tmp_path):
     task, log, edited = tmp_path / "task/task.py", tmp_path / "log", tmp_path / "edited"
-    source = STARTER.read_text().replace("@container.rollout\n", "") + LOGGED
+    source = TICKETS.read_text() + LOGGED
     source += f"\nimport os\nif os.path.exists({str(edited)!r}): os.replace({str(edited)!r}, {str(task)!r})"
     write_files(task.parent, {task.name: source})
     # A bare path would ship the log with the task, and so change the task.

@@ -11,6 +11,7 @@ import pytest
 
 from synth_deploy.contract.client import TaskClient
 from synth_deploy.contract.limits import MAX_REQUEST_BYTES, MAX_RESULT_BYTES
+from synth_deploy.runtime.worker.worker import WATCH_SECONDS
 from tests.modal_platform.probe import with_sdk, write_probe
 from tests.support.harness import COMMAND, OPEN, Site, eventually
 
@@ -52,9 +53,10 @@ def test_64_pollers_are_not_throttled_and_direct_calls_pass_the_queue(account, d
         try:
             eventually(lambda: len(started(journal)) >= CONCURRENCY and len(polls) >= 128)
             assert len(polls) / (time.monotonic() - began) < 64 / 2
-            reads, polled = account.stand_in.counts["DictGet"], len(polls)
+            reads, polled, since = account.stand_in.counts["DictGet"], len(polls), time.monotonic()
             eventually(lambda: len(polls) >= polled + 128)
-            assert (account.stand_in.counts["DictGet"] - reads) / (len(polls) - polled) < 9
+            reads += CONCURRENCY * (time.monotonic() - since) / WATCH_SECONDS  # The workers', by the clock
+            assert (account.stand_in.counts["DictGet"] - reads) / (len(polls) - polled) < 8.5
             assert deployed.http.post("/echo", content=b"now").content == b"now"
             assert len(started(journal)) == CONCURRENCY
         finally:

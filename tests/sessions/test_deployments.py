@@ -10,6 +10,7 @@ import pytest
 from synth_deploy import Deployment, OfflineJob, SessionError
 from tests.sessions.tasks import POLICY, runners
 from tests.support.harness import ROOT, Site, eventually, write_files
+from tests.support.tasks import TICKETS
 
 STARTER = ROOT / "templates" / "starter" / "task.py"
 
@@ -39,8 +40,7 @@ def test_both_algorithms_raise_the_reward(site, model):
 
 
 LOGGING = """
-@container.rollout
-def logged(request):
+def rollout(request):
     import os, pathlib, time
 
     log = pathlib.Path(os.environ["LOG"])
@@ -49,13 +49,13 @@ def logged(request):
             print(request["task"]["task_id"], request["candidate"], file=file)
         while request["candidate"]["system"] != SEED_PROMPT and not log.with_name("go").exists():
             time.sleep(0.05)
-    return rollout(request)
+    return score(request)
 """
 
 
 @pytest.mark.on("local")
 def test_kill_9_then_resume_collects_what_the_deployment_ran_meanwhile(site, model, tmp_path):
-    source = STARTER.read_text().replace("@container.rollout\n", "") + LOGGING
+    source = TICKETS.read_text() + LOGGING
     log, folder = tmp_path / "log", write_files(tmp_path / "task", {"task.py": source})
     deployed = site.deploy(folder / "task.py", "--env", f"LOG={log}", "--generations", "2", session=True)
     session_id = session(site, "resume", deployed.name, env=model.env)["session_id"]
@@ -84,20 +84,20 @@ def held(model):
 @pytest.mark.on("lambda")
 def test_one_live_session_from_any_machine(site, model, held, tmp_path):
     other = Site(site.platform, tmp_path / "other", site.stand_in)
-    deployed = site.deploy(STARTER, env=model.env, session=True)
+    deployed = site.deploy(TICKETS, env=model.env, session=True)
     name, session_id = deployed.name, deployed.info["session"]["session_id"]
     assert (deployed.info["session"]["status"], model.questions) == ("pending", [])
     again = ("--name", name)
-    assert other.deploy(STARTER, *again, session=True).info["session"]["session_id"] == session_id
+    assert other.deploy(TICKETS, *again, session=True).info["session"]["session_id"] == session_id
 
     assert session(site, "resume", session_id, env=model.env)["status"] == "running"
-    there = other.deploy(STARTER, *again, env=model.env, session=True).info["session"]
+    there = other.deploy(TICKETS, *again, env=model.env, session=True).info["session"]
     assert there == {"session_id": session_id, "status": "running", "api_url": deployed.url}
     assert session(other, "resume", session_id, env=model.env)["status"] == "running"
     assert len(runners(session_id)) == 1
     second = ("create", name, "--on", site.platform, "--generations", "1", "--optimize")
     assert "already has a live session" in other.run("session", *second, env=model.env).stderr
-    changed = other.run(site.platform, STARTER, *again, "--env", "A=1")
+    changed = other.run(site.platform, TICKETS, *again, "--env", "A=1")
     assert (changed.returncode, "--yes" in changed.stderr) == (2, True)
 
     assert session(other, "cancel", name)["status"] == "cancelled"
@@ -108,7 +108,7 @@ def test_one_live_session_from_any_machine(site, model, held, tmp_path):
 
 
 def test_a_session_survives_its_local_deployment_and_then_gives_up_its_key(machine, model, held):
-    deployed = machine.deploy(STARTER, session=True)
+    deployed = machine.deploy(TICKETS, session=True)
     deployment = Deployment.open(deployed.name, "local")
     assert deployment.record().keys == []
     policy = {"provider": "openai", "model": "other", "base_url": model.url}
@@ -128,14 +128,14 @@ def test_a_session_survives_its_local_deployment_and_then_gives_up_its_key(machi
         running.wait()
     assert running.status()["status"] == "paused"
 
-    back = machine.deploy(STARTER, "--name", deployed.name, "--optimize", session=True)
+    back = machine.deploy(TICKETS, "--name", deployed.name, "--optimize", session=True)
     assert back.info["session"]["session_id"] == running.session_id
     assert running.wait()["best_prompt"]["reward"] == 1
     assert deployment.record().keys == []
 
 
 def test_of_jobs_started_at_once_on_a_deployments_url_one_runs(machine, held):
-    deployed = machine.deploy(STARTER, session=True)
+    deployed = machine.deploy(TICKETS, session=True)
 
     async def race():
         jobs = (OfflineJob.create(container_url=deployed.url, policy=POLICY) for _ in range(4))
@@ -151,7 +151,7 @@ def test_of_jobs_started_at_once_on_a_deployments_url_one_runs(machine, held):
 
 
 def test_down_cancels_the_session_and_a_bad_setting_leaves_the_deployment_up(machine, held):
-    deployed = machine.deploy(STARTER, "--seeds", "0-500", session=True)
+    deployed = machine.deploy(TICKETS, "--seeds", "0-500", session=True)
     assert deployed.info["session"] is None
     eventually(lambda: f"synth-deploy session create {deployed.name}" in deployed.stderr)
     assert httpx.get(f"{deployed.url}/health").status_code == 200
@@ -165,8 +165,8 @@ def test_down_cancels_the_session_and_a_bad_setting_leaves_the_deployment_up(mac
 @pytest.mark.on("modal")
 def test_a_name_on_two_platforms_is_not_guessed_at(site):
     laptop = Site("local", site.home)
-    tried = laptop.deploy(STARTER, session=True)
-    cloud = site.deploy(STARTER, "--name", tried.name, session=True)
+    tried = laptop.deploy(TICKETS, session=True)
+    cloud = site.deploy(TICKETS, "--name", tried.name, session=True)
     ids = [each.info["session"]["session_id"] for each in (tried, cloud)]
     refused = site.run("session", "resume", tried.name)
     assert refused.returncode == 2 and all(each in refused.stderr for each in ids)
@@ -178,7 +178,7 @@ def test_a_name_on_two_platforms_is_not_guessed_at(site):
 
 
 def test_a_stopped_deployment_starts_no_session(machine):
-    deployed = machine.deploy(STARTER, session=True)
+    deployed = machine.deploy(TICKETS, session=True)
     deployed.stop()
     for command in (("session", "resume", deployed.name), ("doctor", deployed.name, "--on", "local")):
         refused = machine.run(*command)
@@ -187,7 +187,7 @@ def test_a_stopped_deployment_starts_no_session(machine):
 
 
 def test_a_policy_may_name_its_endpoint_in_any_field(machine, model):
-    deployment = Deployment.open(machine.deploy(STARTER, session=True).name, "local")
+    deployment = Deployment.open(machine.deploy(TICKETS, session=True).name, "local")
     policy = POLICY | {"inference_url": model.url}
     assert deployment.optimize(policy=policy, generations=2).wait()["heldout"]["verdict"] == "gain"
 
@@ -197,7 +197,7 @@ def test_a_policy_may_name_its_endpoint_in_any_field(machine, model):
 
 
 def test_a_limit_above_the_budget_changes_nothing(machine):
-    source = STARTER.read_text() + "\nTICKETS['test'] = [('crash', f'Crash {n}.') for n in range(100)]\n"
+    source = TICKETS.read_text() + "\nTICKETS['test'] = [('crash', f'Crash {n}.') for n in range(100)]\n"
     source += "del TICKETS['train'][4:]\n"
     task = write_files(machine.home / "wide", {"task.py": source}) / "task.py"
     deployed = machine.deploy(task, "--max-rollouts", 5000, "--no-check", session=True)

@@ -11,17 +11,17 @@ from httpx_sse import connect_sse
 
 from tests.sessions.tasks import POLICY
 from tests.support import model as stand_in_model
-from tests.support.harness import COMMAND, ROOT, Site, eventually, write_files
+from tests.support.harness import COMMAND, Site, eventually, write_files
+from tests.support.tasks import TICKETS
 
 pytestmark = pytest.mark.loopback
 
 PATH = "/api/v1/online/sessions"
 SECRETS = ("--secret", "OPENAI_API_KEY", "--secret", "OPENAI_BASE_URL")
 TASK = (
-    (ROOT / "templates/starter/task.py").read_text().replace("@container.rollout\n", "")
+    TICKETS.read_text()
     + '''
-@container.rollout
-def logged(request):
+def rollout(request):
     """Waits while more rollouts have started than the file `allowed` says."""
     import os, pathlib, time
 
@@ -32,7 +32,7 @@ def logged(request):
         number = len((folder / name).read_text().splitlines())
         while number > int((folder / "allowed").read_text() or 0):
             time.sleep(0.05)
-    return rollout(request)
+    return score(request)
 '''
 )
 
@@ -92,7 +92,7 @@ class Served:
         return results
 
     def assert_undisturbed(self, results):
-        """What the starter task gives whenever nothing happens to its session."""
+        """What the task gives whenever nothing happens to its session."""
         heldout, ran = results["heldout"], self.ran(results["session_id"])
         assert (heldout["seed_reward"], heldout["best_reward"], heldout["verdict"]) == (0.25, 1, "gain")
         assert len(set(ran)) == len(ran) == results["usage"]["rollouts"] <= results["usage"]["max_rollouts"]
@@ -108,7 +108,7 @@ def served(account, tmp_path_factory):
 
 
 def test_without_a_session_the_url_says_how_to_get_one(machine):
-    deployed = machine.deploy(ROOT / "templates/starter/task.py")
+    deployed = machine.deploy(TICKETS)
     assert deployed.http.get(PATH).json() == {"sessions": []}
     assert deployed.http.get(f"{PATH}/sess_0123456789ab").status_code == 404
     refused = deployed.http.post(PATH, json={"policy_optimization": {"policy": POLICY}})
@@ -118,8 +118,7 @@ def test_without_a_session_the_url_says_how_to_get_one(machine):
 
 def test_a_session_runs_where_its_key_is(machine):
     """Each stays pending, so no endpoint is called."""
-    starter = ROOT / "templates/starter/task.py"
-    name = machine.deploy(starter, *SECRETS, session=True).name
+    name = machine.deploy(TICKETS, *SECRETS, session=True).name
     for env, flags, said in (
         ({}, (), "on this machine, because the proposer's endpoint is on loopback"),
         ({"OPENAI_BASE_URL": "https://models.invalid"}, (), "on local, because the proposer's key is there"),
@@ -127,7 +126,7 @@ def test_a_session_runs_where_its_key_is(machine):
     ):
         assert said in machine.run("session", "create", name, "--on", "local", *flags, env=env).stderr
 
-    keyless = machine.deploy(starter, session=True)
+    keyless = machine.deploy(TICKETS, session=True)
     assert "on this machine, because the deployment was not given the proposer's key" in keyless.stderr
     refused = machine.run("session", "resume", keyless.name, "--runner", "platform")
     assert (refused.returncode, "--secret" in refused.stderr) == (6, True)

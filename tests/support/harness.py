@@ -41,7 +41,7 @@ _COMMAND_IMPORTS = (
         "psutil",
         "pydantic.dataclasses",
     ),
-    *("rich.console", "rich.table"),
+    *("rich.console", "rich.table", "tests.support.forking.aws_models"),
 )
 _RUN_THE_FILE = """
 import os, runpy, sys

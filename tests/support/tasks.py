@@ -8,6 +8,7 @@ import psutil
 from tests.support.harness import ROOT
 
 SECRET = "sk-do-not-show-4f9a"
+TICKETS = ROOT / "tests/tasks/tickets/task.py"
 
 
 def copy_task(name, folder):

@@ -28,4 +28,9 @@ async def rollout(call):
     return JSONResponse({"status": "completed", "reward_info": reward, "summary": summary})
 
 
-app = Starlette(routes=[Route("/program", program), Route("/rollout", rollout, methods=["POST"])])
+def mirror(call):
+    return JSONResponse({"headers": dict(call.headers), "path": call.scope["path"]})
+
+
+posted = [Route("/rollout", rollout, methods=["POST"]), Route("/mirror/{rest}", mirror, methods=["POST"])]
+app = Starlette(routes=[Route("/program", program), *posted])

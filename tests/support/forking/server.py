@@ -103,7 +103,9 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.disable()
     atexit.register(leave_without_teardown)
+    sys.path.append(os.path.abspath(f"{__file__}/../../../.."))  # For imports of our own tests
     print(json.dumps(import_all(sys.argv[1:])), flush=True)
+    sys.path.pop()
     gc.freeze()  # Otherwise a fork's first collection would copy every shared page.
     gc.enable()
     become(*await_order(socket.socket(fileno=os.dup(0))))
