@@ -101,6 +101,28 @@ def test_after_a_race_the_deployment_is_whole_and_its_token_works(account, raced
     assert editions[status["revision"]] == status["settings"]["env"]["EDITION"]
 
 
+@pytest.mark.on("modal")
+def test_a_change_reaches_a_deployment_that_was_made_again_since_it_was_opened(site, tmp_path):
+    task = copy_task("light", tmp_path / "task")
+    name = site.deploy(task, "--no-check").name
+    source = f"""
+        import synth_deploy
+
+        deployment = synth_deploy.Deployment.open({name!r}, on={site.platform!r})
+        print(flush=True)
+        input()
+        deployment.rotate_token()
+        print(deployment.token)
+    """
+    waiting = started(site, write_files(tmp_path, {"rotate.py": source}) / "rotate.py")
+    assert site.run("down", name, "--on", site.platform, "--yes").returncode == 0
+    again = site.deploy(task, "--no-check", "--name", name)
+    token, said = waiting.communicate("\n")
+    assert waiting.returncode == 0, said
+    assert again.http.post("/rollout", json={}).status_code == 401
+    assert httpx.get(f"{again.url}/program", headers={"x-api-key": token.strip()}).status_code == 200
+
+
 @pytest.mark.loopback
 @pytest.mark.on("lambda", "modal")
 def test_a_command_that_dies_or_falls_silent_loses_its_turn(account, raced, tmp_path):

@@ -3,8 +3,8 @@
 import json
 import secrets
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 
 from synth_deploy.common.errors import UsageError
@@ -44,10 +44,15 @@ class Registry:
         self._documents = platform.documents(name)
         self._missing = f"There is no deployment named {name!r} on {platform.name}."
         self._holds_at = 0.0
+        self._last_turn: ChangeTurn | None = None
 
-    def turn(self, reporter: Reporter | None = None) -> AbstractContextManager[ChangeTurn]:
+    @contextmanager
+    def turn(self, reporter: Reporter | None = None) -> Iterator[ChangeTurn]:
         """Every change is made within one."""
-        return take_turn(self._platform, self._name, reporter or Reporter())
+        with take_turn(self._platform, self._name, reporter or Reporter()) as turn:
+            if turn is not self._last_turn:  # What we had opened may have been removed and made again.
+                self._last_turn, self._documents = turn, self._platform.documents(self._name)
+            yield turn
 
     def find(self) -> DeploymentRecord | None:
         turn = held_turn(self._platform, self._name) or ChangeTurn()
