@@ -36,7 +36,6 @@ from synth_deploy.runtime.rollouts.storage import UnavailableError, persist
 
 _ROLLOUT_ROUTE = re.compile(r"/rollouts/([^/]+)(/state|/terminate|)")
 _HOP_HEADERS = {"connection", "content-length", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
-# A compressed error would hide a secret from the mask.
 # A secret could not be found in an answer that is compressed or in parts.
 _WITHHELD_HEADERS = {"authorization", "x-api-key", REVISION_HEADER, "accept-encoding", "range", "if-range"}
 
