@@ -14,7 +14,7 @@ if TYPE_CHECKING:
         SynthDeployError,
         UsageError,
     )
-    from synth_deploy.sessions import Session
+    from synth_deploy.sessions.session import Session
 
 __all__ = [
     "CheckError",
@@ -36,7 +36,7 @@ _MODULES = {
     "Deployment": "api.deployment",
     "Handle": "api.public",
     "OfflineJob": "api.job",
-    "Session": "sessions",
+    "Session": "sessions.session",
     "deploy": "api.public",
     "optimize": "api.public",
     "serve": "api.public",

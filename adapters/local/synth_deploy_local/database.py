@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from synth_deploy.runtime.backend import RunnerQueue
 from synth_deploy.runtime.deployment import Revision
 from synth_deploy.runtime.rollouts.records import End, Job
-from synth_deploy.runtime.runner_queue import RunnerQueue
 from synth_deploy.runtime.sqlite import Database, SqliteStore
 from synth_deploy.runtime.store import RETENTION_SECONDS, Purpose, Submitted
 

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from synth_deploy.api.evaluation import Evaluation
-    from synth_deploy.sessions import Session
     from synth_deploy.sessions.prompts import PromptSource
+    from synth_deploy.sessions.session import Session
 
 
 class Deployment(BaseDeployment):
@@ -41,9 +41,9 @@ class Deployment(BaseDeployment):
         settings (`model`, `seeds`, `generations`, `max_cost`, `start_from`, ...).
         The others stay as they last were.
         """
-        from synth_deploy import sessions
+        from synth_deploy.sessions import registration
 
-        return sessions.optimize(self, **options)
+        return registration.optimize(self, **options)
 
     def down(self) -> None:
         """Remove the deployment with its rollout records, after ending its sessions and saving them here."""

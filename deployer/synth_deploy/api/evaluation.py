@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -55,12 +55,6 @@ class Evaluation:
         return write_report(Path(path), evaluation_report(self._findings))
 
 
-class _NotesOnly(NoteReporter):
-    @contextmanager
-    def progress(self, total: int) -> Iterator[Callable[[], None]]:
-        yield lambda: None
-
-
 def evaluate(
     deployment: BaseDeployment, prompts: PromptSource | Sequence[PromptSource], options: Mapping[str, Any]
 ) -> Evaluation:
@@ -68,7 +62,7 @@ def evaluate(
     if not listed:
         raise UsageError("There is no prompt to evaluate.", hint="Leave the list out for the seed prompt.")
     asked = Options.parse({name: value for name, value in options.items() if value is not None})
-    return Evaluation(run_evaluation(EvaluatedTask.of(deployment), listed, asked, _NotesOnly()))
+    return Evaluation(run_evaluation(EvaluatedTask.of(deployment), listed, asked, NoteReporter()))
 
 
 @contextmanager

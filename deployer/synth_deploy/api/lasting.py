@@ -140,9 +140,9 @@ def remove(platform: Platform, name: str, reporter: Reporter | None = None) -> l
     registry, saved = Registry(platform, name), []
     # Before the lock is taken: a session that ends needs one too.
     if record := registry.find():
-        from synth_deploy import sessions
+        from synth_deploy.sessions import registration
 
-        saved = sessions.release(BaseDeployment(platform, name, record), reporter or Reporter())
+        saved = registration.release(BaseDeployment(platform, name, record), reporter or Reporter())
     registry.destroy(reporter)
     note_written_files(platform, name, reporter or Reporter())
     return saved
@@ -198,10 +198,10 @@ def _require_no_live_session(
     """Refuse to change the task under a running session, unless the user agrees."""
     if not (may_be_live() or serving.serving.is_outdated):  # The first release stored sessions elsewhere.
         return
-    from synth_deploy import sessions
+    from synth_deploy.sessions import registration
 
     warning = f"A session is optimizing {serving.name}, and would go on with the changed task."
-    if sessions.is_live(serving) and not reporter.confirm(f"{warning} Deploy anyway?"):
+    if registration.is_live(serving) and not reporter.confirm(f"{warning} Deploy anyway?"):
         raise UsageError(warning, hint="Wait for it, cancel it, use another --name, or add --yes.")
 
 

@@ -34,10 +34,10 @@ from synth_deploy.runtime.slot.scripts.here import UNDER_COMMAND_VARIABLE
 from synth_deploy.runtime.slot.scripts.search import DIGEST_VARIABLE, never_reached
 from synth_deploy.search.journal import key_of
 from synth_deploy.search.shapes import Results
-from synth_deploy.sessions import Session, registration
+from synth_deploy.sessions import registration
 from synth_deploy.sessions.defaults import SETTINGS
 from synth_deploy.sessions.machine import machine_service
-from synth_deploy.sessions.session import unfinished
+from synth_deploy.sessions.session import Session, unfinished
 
 # Imports the slot's package by its folder, so that nothing else of ours gets onto the script's path.
 _LAUNCH = """

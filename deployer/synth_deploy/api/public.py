@@ -31,7 +31,7 @@ from synth_deploy.operations.logs import read_logs
 from synth_deploy.project.project import TaskReference
 
 if TYPE_CHECKING:
-    from synth_deploy.sessions import Session
+    from synth_deploy.sessions.session import Session
 
 _COMPARED = {"/program": "seed_candidate", "/taskset": "splits"}
 
@@ -151,9 +151,9 @@ def deploy(
             replace_live=replace_live,
         )
         if deployment.platform.settings.session:
-            from synth_deploy import sessions
+            from synth_deploy.sessions import registration
 
-            sessions.register(deployment, deployment.platform.settings, reporter, start=False)
+            registration.register(deployment, deployment.platform.settings, reporter, start=False)
     return Deployment.of(deployment)
 
 

@@ -34,7 +34,7 @@ from synth_deploy.common.retries import Tries
 if TYPE_CHECKING:
     from synth_deploy.api.watching import Watch
     from synth_deploy.deploying.deployment import BaseDeployment
-    from synth_deploy.sessions import Session
+    from synth_deploy.sessions.session import Session
 
 _POLL_SECONDS = 0.25
 _MOST_LINES = 200
@@ -157,9 +157,9 @@ def _register_session(
     session, settings = None, deployment.platform.settings
     try:
         if settings.session:
-            from synth_deploy import sessions
+            from synth_deploy.sessions import registration
 
-            session = sessions.register(deployment, settings, reporter, start=optimize)
+            session = registration.register(deployment, settings, reporter, start=optimize)
     finally:
         if as_json:
             print_json(_summary(deployment, session))

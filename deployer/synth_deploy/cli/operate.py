@@ -207,14 +207,14 @@ def rollback(
     account: Account,
 ) -> None:
     """Serve an earlier revision again, with no build or upload."""
-    from synth_deploy import sessions
     from synth_deploy.deploying.accounts import find_deployment
     from synth_deploy.deploying.registry import Registry
+    from synth_deploy.sessions import registration
 
     deployment, reporter = find_deployment(name, on, account), TerminalReporter()
     if (
         not yes
-        and sessions.is_live(deployment)
+        and registration.is_live(deployment)
         and not reporter.confirm(f"A session is running on {name}. Roll back?")
     ):
         raise UsageError(

@@ -1,6 +1,6 @@
 """How long work tells its caller what it is doing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -14,6 +14,11 @@ class Reporter:
 
     def detail(self, text: str) -> None:
         """Show what the current step is doing. The next detail replaces this one."""
+
+    @contextmanager
+    def progress(self, total: int) -> Iterator[Callable[[], None]]:
+        """Show a count of rollouts until the block ends. Yields what to call for each further one."""
+        yield lambda: None
 
     def note(self, text: str) -> None:
         """Show a message that stays on the screen."""

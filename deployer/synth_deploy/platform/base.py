@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from synth_deploy.packaging import Bundle, Dependencies, SourceFile, Target
     from synth_deploy.project.project import Project
     from synth_deploy.project.settings import Settings
+    from synth_deploy.runtime.backend import RunnerQueue
     from synth_deploy.runtime.deployment import DeploymentRecord, Revision
-    from synth_deploy.runtime.runner_queue import RunnerQueue
 
 OWNER_DOCUMENT = "owner"
 """The document that holds the token. It belongs in a secret store, out of the runtime's reach."""

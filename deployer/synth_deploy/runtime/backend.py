@@ -7,11 +7,13 @@ An adapter serves `gateway.create_gateway(backend)` as an ASGI app. Its queue ha
 from __future__ import annotations
 
 import functools
+import os
+import sysconfig
 import threading
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from synth_deploy.runtime.deployment import Revision
 from synth_deploy.runtime.messages import Request, Response, Ticket
@@ -68,6 +70,23 @@ class Backend(ABC):
     def store(self) -> AsyncStore:
         """The rollout records, for code on the event loop."""
         return AsyncStore(self.open(Purpose.ROLLOUTS))
+
+
+class RunnerQueue(ABC):
+    """Starts the runner of a deployment's sessions. Calls block, and come from any thread."""
+
+    platform: ClassVar[str]
+    has_libraries: ClassVar[bool] = False
+    """True where the deployment runs on the deployer's own interpreter, so that nothing is uploaded."""
+
+    @abstractmethod
+    def send(self, message: str) -> None:
+        """Have `sessions.entry_points.PlatformRunner.answer` get this message until it is done with it."""
+
+
+def libraries_document(python: str = "", machine: str = "") -> str:
+    """The name of the zip with the sessions' libraries for an interpreter; by default, for this process."""
+    return f"libraries-{python or sysconfig.get_python_version()}-{machine or os.uname().machine}"
 
 
 @functools.cache

@@ -22,12 +22,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from synth_deploy.common.errors import PlatformError
 from synth_deploy.contract.limits import RefusalError
 from synth_deploy.contract.routes import KEY_PREFIX
-from synth_deploy.runtime.backend import Backend
+from synth_deploy.runtime.backend import Backend, RunnerQueue, libraries_document
 from synth_deploy.runtime.deployment import Revision
 from synth_deploy.runtime.gateway.access import Directory
 from synth_deploy.runtime.gateway.app import create_gateway
 from synth_deploy.runtime.rollouts.records import UnavailableError
-from synth_deploy.runtime.runner_queue import RunnerQueue, libraries_document
 from synth_deploy.runtime.store import Purpose
 from synth_deploy.search.shapes import SESSIONS_PATH
 

@@ -5,16 +5,17 @@ The same command finds the same evaluation again, until it has shown the complet
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from synth_deploy.common.errors import PlatformError, SessionError, SynthDeployError, UsageError
 from synth_deploy.common.process import Terminated
+from synth_deploy.common.reporter import Reporter
 from synth_deploy.contract.client import TaskClient
 from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.masking import Mask, masked
@@ -50,13 +51,6 @@ class GateError(SynthDeployError):
     """An evaluation ran, and did not meet `--min-reward` or `--no-worse`."""
 
     exit_code = 7
-
-
-class EvaluationReporter(Protocol):
-    def note(self, text: str) -> None: ...
-
-    def progress(self, total: int) -> AbstractContextManager[Callable[[], object]]:
-        """Show a count of rollouts. Yields what to call for each further one."""
 
 
 class Options(BaseModel):
@@ -139,7 +133,7 @@ class EvaluatedTask:
 
 
 def run_evaluation(
-    target: EvaluatedTask, prompts: Sequence[PromptSource], options: Options, reporter: EvaluationReporter
+    target: EvaluatedTask, prompts: Sequence[PromptSource], options: Options, reporter: Reporter
 ) -> Findings:
     """Score the prompts, paying only for the rollouts that an earlier try has not run."""
     with as_session_errors(), TaskClient(target.url, target.token, patience=PATIENCE_SECONDS) as client:
@@ -253,7 +247,7 @@ def _run(
     session: SessionRecord,
     target: EvaluatedTask,
     total: int,
-    reporter: EvaluationReporter,
+    reporter: Reporter,
 ) -> SessionRecord:
     """Start the evaluation, and wait until it stops. Ctrl-C pauses it."""
     here, shown = _CommandLauncher(service, target), 0

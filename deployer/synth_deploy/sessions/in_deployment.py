@@ -15,7 +15,7 @@ from synth_deploy.contract.client import TaskClient
 from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.routes import KEY_PREFIX
 from synth_deploy.project.settings import Settings
-from synth_deploy.runtime.backend import Backend
+from synth_deploy.runtime.backend import Backend, RunnerQueue
 from synth_deploy.runtime.deployment import (
     RECORD_DOCUMENT,
     DeploymentRecord,
@@ -25,7 +25,6 @@ from synth_deploy.runtime.deployment import (
 )
 from synth_deploy.runtime.gateway.access import OWN_TOKEN
 from synth_deploy.runtime.gateway.app import create_gateway
-from synth_deploy.runtime.runner_queue import RunnerQueue
 from synth_deploy.search.entry import Connect, obstacle
 from synth_deploy.search.proposer.endpoint import find_endpoint
 from synth_deploy.search.request import SessionRequest

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from synth_deploy.runtime.runner_queue import RunnerQueue
+from synth_deploy.runtime.backend import RunnerQueue
 from synth_deploy.sessions.logs import retry
 from synth_deploy.sessions.record import ON_PLATFORM, SessionRecord
 from synth_deploy.sessions.store import SessionStore

@@ -12,11 +12,10 @@ from typing import Any, NoReturn
 
 from synth_deploy.common.retries import Tries
 from synth_deploy.contract.limits import START_SECONDS
-from synth_deploy.runtime.backend import Backend, Timing
+from synth_deploy.runtime.backend import Backend, RunnerQueue, Timing
 from synth_deploy.runtime.deployment import RECORD_DOCUMENT, DeploymentRecord, Revision
 from synth_deploy.runtime.lease import Lease
 from synth_deploy.runtime.messages import Request, Response, Ticket
-from synth_deploy.runtime.runner_queue import RunnerQueue
 from synth_deploy.runtime.store import Purpose, Store
 from synth_deploy_lambda.runtime import config
 from synth_deploy_lambda.runtime.clients import Clients, error_code, message_body, queue_url

@@ -9,11 +9,10 @@ import modal
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from synth_deploy.contract.limits import CALL_SECONDS, START_SECONDS
-from synth_deploy.runtime.backend import Backend, Timing, background_loop
+from synth_deploy.runtime.backend import Backend, RunnerQueue, Timing, background_loop
 from synth_deploy.runtime.deployment import RECORD_DOCUMENT, DeploymentRecord, Revision
 from synth_deploy.runtime.messages import Request, Response, Ticket
 from synth_deploy.runtime.rollouts.records import nonce
-from synth_deploy.runtime.runner_queue import RunnerQueue
 from synth_deploy.runtime.store import Purpose, Store
 from synth_deploy.sessions.entry_points import GatewayWithSessions, PlatformRunner
 from synth_deploy_modal.runtime.layout import (

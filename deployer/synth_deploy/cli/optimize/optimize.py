@@ -12,7 +12,7 @@ from synth_deploy.cli.optimize.session_view import show_outcome, show_progress
 from synth_deploy.cli.output import TerminalReporter, print_json, say, stderr, stdout
 
 if TYPE_CHECKING:
-    from synth_deploy.sessions import Session
+    from synth_deploy.sessions.session import Session
 
 
 def optimize(

@@ -41,7 +41,7 @@ from synth_deploy.cli.output import (
 
 if TYPE_CHECKING:
     from synth_deploy.search.findings import Result
-    from synth_deploy.sessions import Session
+    from synth_deploy.sessions.session import Session
 
 app = typer.Typer(no_args_is_help=True, help="Run and inspect optimization sessions.")
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
     from synth_deploy.search.shapes import Event, ObjectiveChange, Progress, Results, SessionUsage, Status
-    from synth_deploy.sessions import Session
+    from synth_deploy.sessions.session import Session
 
 _BARS = "▁▂▃▄▅▆▇█"
 _LOOK_SECONDS = 1
