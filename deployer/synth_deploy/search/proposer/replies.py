@@ -5,6 +5,7 @@ import re
 _THINK_TAG = re.compile(r"<(/?)(?:think|thinking|thought)>", re.IGNORECASE)
 _FENCE = re.compile(r"`{3,}")
 _FENCE_LINE = re.compile(r"^[ \t]*(`{3,})[\w+-]*[ \t]*$", re.MULTILINE)
+_ONE_BLOCK = re.compile(r"(`{3,}+|~{3,}+)(?:[ \t]*+[\w+#-]*+[ \t]*\n)?(.*?)\1`*", re.DOTALL)
 _LABEL = re.compile(r"([\w+-]*)[ \t]*\n")
 _LABELS_OF_PROSE = ("", "text", "txt", "plaintext", "markdown", "md", "prompt", "instruction", "instructions")
 _ANNOUNCES_A_PROMPT = re.compile(r"\b(instruction|prompt|here is|here's)\b", re.IGNORECASE)
@@ -43,30 +44,29 @@ def _without_reasoning(reply: str) -> str:
 
 def _unwrapped(answer: str, current: str) -> str:
     """Return what stands between the outermost fences, unless they are a block of the prompt itself."""
-    if not (opening := _FENCE_LINE.search(answer) if not answer.startswith("```") else None):
-        opening = _FENCE.search(answer)
-    if not opening:
+    if whole := _ONE_BLOCK.fullmatch(answer):
+        return whole[2]
+    if not (opening := _FENCE.match(answer) or _FENCE_LINE.search(answer) or _FENCE.search(answer)):
         return answer
     fence = "`" * opening[0].count("`")
-    before, _, rest = answer[: opening.start()], *answer[opening.start() :].partition(fence)[1:]
+    before, rest = answer[: opening.start()], answer[opening.start() :].partition(fence)[2]
     inside, closing, after = rest.rpartition(fence)
-    lines = [each for each in _FENCE_LINE.findall(answer) if each == fence]
-    if (not closing and (lines or not before)) or (len(lines) > 1 and len(lines) % 2):
+    lines = _FENCE_LINE.findall(answer).count(fence)
+    if (not closing and (lines or not before)) or (lines > 1 and lines % 2):
         raise UnusableReplyError("ended inside a fenced block")
+    if not closing:
+        return answer
     label = _LABEL.match(inside)
     inside = inside[label.end() :] if label else inside
-    if not before and not after:
-        return inside
-    if not closing or (label and label[1].lower() not in _LABELS_OF_PROSE):
-        return answer
-    announced = not before or _ANNOUNCES_A_PROMPT.search(before.strip().rpartition("\n")[2])
-    outside = before + after
-    is_the_prompt = (_shared_words(inside, current), len(inside)) >= (
-        _shared_words(outside, current),
-        len(outside),
-    )
-    return inside if announced or is_the_prompt else answer
+    is_like_current = _likeness(inside, current) >= _likeness(before + after, current)
+    if label and label[1].lower() not in _LABELS_OF_PROSE:
+        # A block of XML or JSON is either the whole prompt, or an example in a prompt without a fence.
+        return inside if is_like_current and not _FENCE.search(current) else answer
+    is_announced = not before or _ANNOUNCES_A_PROMPT.search(before.strip().rpartition("\n")[2])
+    return inside if is_announced or is_like_current else answer
 
 
-def _shared_words(text: str, other: str) -> int:
-    return len(set(text.lower().split()) & set(other.lower().split()))
+def _likeness(text: str, current: str) -> tuple[int, int]:
+    """Rank a part of a reply as the new prompt: by the words that it shares with the old, then by length."""
+    words, old_words = (set(re.findall(r"\w+", each.lower())) for each in (text, current))
+    return len(words & old_words), len(text)
