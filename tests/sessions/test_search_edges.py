@@ -126,6 +126,48 @@ def test_two_ties_in_a_row_do_not_replace_a_better_prompt():
     assert results["best_prompt"]["candidate"] == {"system": "Do the task."}
 
 
+def test_a_module_whose_objective_has_a_ceiling_is_optimized_for_less_of_it():
+    class Named(TaskInProcess):
+        def program(self):
+            return super().program() | {"target_modules": [{"module_id": "system", "objective": "delay"}]}
+
+    delays = {SEED: 5, "Do it slowly.": 8, f"{SEED} Do it quickly.": 2}
+
+    def play(candidate, row):
+        return HALF | {"objective_scores": [{"objective": "delay", "value": delays[candidate["system"]]}]}
+
+    def propose(question):
+        return "Do it slowly." if "Work out why" in question else f"{SEED} Do it quickly."
+
+    task = Named({"system": SEED}, {"train": [{"text": f"row {n}"} for n in range(24)]}, play)
+    results = optimize(task, propose, MemoryStore(), require=["delay<=10"], gepa={"generations": 1})
+    assert results["best_prompt"]["objectives"]["delay"] == 2
+
+
+XML = "<task>Route the ticket.</task>"
+NEW_XML = "<task>Route the ticket with care.</task>"
+WITH_A_BLOCK = 'Route the ticket. Reply as in:\n```json\n{"team": "a"}\n```'
+
+
+@pytest.mark.parametrize(
+    ("seed", "reply", "prompt"),
+    [
+        (XML, f"Here is the new version:\n\n```xml\n{NEW_XML}\n```", NEW_XML),
+        (XML, f"```xml\n{NEW_XML}\n```\nThis mends the mistakes.", NEW_XML),
+        (XML, f"~~~\n{NEW_XML}\n~~~", NEW_XML),
+        (XML, f"``` xml\r\n{NEW_XML}\r\n````", NEW_XML),
+        (SEED, "```\nOpen with\n```json\nand go on.\n```", "Open with\n```json\nand go on."),
+        (SEED, f"```\n{WITH_A_BLOCK}\n```", WITH_A_BLOCK),
+        (SEED, WITH_A_BLOCK, WITH_A_BLOCK),
+        (WITH_A_BLOCK, 'Sort:\n```json\n{"team": "a"}\n```', 'Sort:\n```json\n{"team": "a"}\n```'),
+    ],
+)
+def test_a_fenced_prompt_runs_without_its_fence_or_the_words_around_it(seed, reply, prompt):
+    task = task_of(lambda text, row: {"reward": 0.5 * (text != seed)}, seed, train=4)
+    results = optimize(task, lambda question: reply, MemoryStore(), gepa={"generations": 1})
+    assert results["best_prompt"]["candidate"] == {"system": prompt}
+
+
 class Deployed(TaskInProcess):
     """With a revision, it is a deployment. The revision `new` adds 0.5 to every reward."""
 

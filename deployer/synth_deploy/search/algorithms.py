@@ -9,7 +9,7 @@ from synth_deploy.search.journal import Generation, Proposal
 from synth_deploy.search.plan import Plan
 from synth_deploy.search.prompts import Prompts, ScoredPrompt
 from synth_deploy.search.proposer.questions import Rewrite
-from synth_deploy.search.selection import lead, task_objectives
+from synth_deploy.search.selection import Selection, task_objectives
 from synth_deploy.search.statistics import paired_rewards
 
 _MOST_DEMONSTRATIONS = 4
@@ -44,8 +44,9 @@ class Algorithm(Protocol):
 class Gepa:
     """Rewrites prompts after reflecting on their rollouts, and merges those that have different strengths."""
 
-    def __init__(self, plan: Plan, prompts: Prompts) -> None:
+    def __init__(self, plan: Plan, prompts: Prompts, selection: Selection) -> None:
         self._population = plan.population
+        self._selection = selection
         self._prompts = prompts
 
     def idea(self, slot: int, module: str, leader: ScoredPrompt, past: Sequence[Generation]) -> Idea | None:
@@ -63,7 +64,8 @@ class Gepa:
             differs_in = [name for name, text in other.candidate.items() if text != leader.candidate[name]]
             if differs_in == [module] and not other.is_broken:
                 rows = sum(own > theirs for own, theirs in paired_rewards(other.rewards, leader.rewards))
-                wins[other] = rows + sum(lead(other, leader, name) > 0 for name in task_objectives([leader]))
+                leads = (self._selection.lead(other, leader, name) for name in task_objectives([leader]))
+                wins[other] = rows + sum(lead > 0 for lead in leads)
         return {other: count for other, count in wins.items() if count}
 
 

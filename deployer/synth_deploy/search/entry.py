@@ -112,7 +112,8 @@ def run_search(
     with RolloutQueue(RolloutRunner(client, journal, budget, mask), at_once) as queue:
         scorer = Scorer(plan, task, request.fields()["policy"], queue)
         if not (choice := journal.find(Choice)):
-            algorithm = Gepa(plan, prompts) if request.algorithm == "gepa" else Mipro(plan, prompts)
+            is_gepa = request.algorithm == "gepa"
+            algorithm = Gepa(plan, prompts, selection) if is_gepa else Mipro(plan, prompts)
             proposer = Proposer(chat, plan.prompt_program, journal, budget, mask)
             with budget.keeping_back(plan.reserve):
                 choice = Search(plan, prompts, scorer, selection, algorithm, proposer, announcer).run()

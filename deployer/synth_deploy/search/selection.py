@@ -70,12 +70,16 @@ class Selection:
         return best
 
     def is_clearly_better(self, first: ScoredPrompt, second: ScoredPrompt, objective: str) -> bool:
-        """Tell whether a prompt is nearer to the requirements than another, or else clearly scores higher."""
+        """Tell whether a prompt is nearer to the requirements than another, or else clearly scores better."""
         if second.is_broken or first.is_broken:
             return not first.is_broken
         if self._is_nearer(first, second) or self._is_nearer(second, first):
             return self._is_nearer(first, second)
-        return _dominates(lead(first, second, name) for name in {REWARD, objective})
+        return _dominates(self.lead(first, second, name) for name in {REWARD, objective})
+
+    def lead(self, first: ScoredPrompt, second: ScoredPrompt, objective: str) -> float:
+        """Return how far the first prompt is ahead on the rows that both ran on, in standard errors."""
+        return self.direction(objective) * standard_score(_changes(second, first, objective))
 
     def pareto_front(self, gains: Mapping[ScoredPrompt, float]) -> list[ScoredPrompt]:
         """Return the prompts that no other matches or beats in reward, in length and in every objective.
@@ -103,15 +107,15 @@ class Selection:
             return False
         if self.is_clearly_better(challenger, leader, objective):
             return True
-        is_worse = min(lead(challenger, leader, name) for name in {REWARD, objective}) <= -_CLEAR_LEAD
+        is_worse = min(self.lead(challenger, leader, name) for name in {REWARD, objective}) <= -_CLEAR_LEAD
         if is_worse or self._is_nearer(leader, challenger) or _fails_more_often(challenger, leader):
             return False
         # Their rewards cannot be told apart. The task's other objectives decide, and then the length.
-        leads = [self.direction(name) * lead(challenger, leader, name) for name in task_objectives([leader])]
+        leads = [self.lead(challenger, leader, name) for name in task_objectives([leader])]
         if _dominates(leads) or _dominates(-each for each in leads):
             return _dominates(leads)
         doublings = math.log2((challenger.characters + 1) / (leader.characters + 1))
-        return lead(challenger, leader, REWARD) > _LEAD_FOR_TWICE_THE_LENGTH * max(min(doublings, 1), -1)
+        return self.lead(challenger, leader, REWARD) > _LEAD_FOR_TWICE_THE_LENGTH * max(min(doublings, 1), -1)
 
     def _is_nearer(self, first: ScoredPrompt, second: ScoredPrompt) -> bool:
         """Tell whether the first prompt meets requirements that the second misses, or comes much nearer."""
@@ -135,11 +139,6 @@ def rows_with(prompt: ScoredPrompt, objective: str) -> int:
     return sum(
         objective in ("dollars", "prompt_chars") or _value(score, objective) is not None for score in scores
     )
-
-
-def lead(first: ScoredPrompt, second: ScoredPrompt, objective: str) -> float:
-    """Return how far the first prompt is ahead on the rows that both ran on, in standard errors."""
-    return standard_score(_changes(second, first, objective))
 
 
 def estimated_gains(prompts: Prompts) -> dict[ScoredPrompt, float]:
