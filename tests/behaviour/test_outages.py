@@ -1,10 +1,12 @@
 """The platform's own faults: lost workers and gateways, a failing store, repeated messages."""
 
 import signal
+import time
 
 import psutil
 import pytest
 
+from synth_deploy_local.backend import LocalBackend
 from tests.support.harness import Site, eventually, stand_in, unused_port
 from tests.support.tasks import copy_task, is_running, ledger_pids, reward
 
@@ -84,6 +86,35 @@ def test_after_kill_9_results_remain_and_unfinished_rollouts_run(site, tmp_path,
     eventually(lambda: len(ledger_pids(ledger)) == 2 and ledger_pids(tmp_path / "queued"))  # With no poll
     assert after.wait(finished["rollout_id"]) == finished
     assert [reward(after.wait(each)) for each in (started, queued)] == [2, 3]
+
+
+@pytest.mark.on("local")
+def test_a_rollout_that_waits_to_run_alone_keeps_its_last_attempt_if_the_worker_dies(site, tmp_path):
+    task, gate = copy_task("light", tmp_path / "task"), tmp_path / "gate"
+
+    def starts():
+        return {name: len(ledger_pids(tmp_path / name)) for name in "ab"}
+
+    def kill(deployed):
+        family = psutil.Process(deployed.process.pid).children(recursive=True)
+        family[0].kill()
+        deployed.stop(signal.SIGKILL)
+        eventually(lambda: not any(is_running(each.pid) for each in family))
+
+    first = site.deploy(task, "--attempts", 2, "--no-check", fresh=True)
+    for name in "ab":
+        first.submit(rollout_id=name, metadata={"until": str(gate), "ledger": str(tmp_path / name)})
+    eventually(lambda: all(starts().values()))
+    kill(first)
+    time.sleep(LocalBackend.timing.lease)  # So that the next server takes up both at once
+
+    second = site.deploy(task, "--name", first.name, "--no-check", fresh=True)
+    eventually(lambda: sorted(starts().values()) == [1, 2])
+    waiting = min("ab", key=starts().get)
+    kill(second)
+    gate.touch()
+
+    assert reward(site.deploy(task, "--name", first.name, "--no-check").wait(waiting)) == 1
 
 
 @pytest.mark.on("local")

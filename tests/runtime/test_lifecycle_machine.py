@@ -123,7 +123,7 @@ class LifecycleMachine(RuleBasedStateMachine):
 
     async def working(self, ticket, behaviour):
         had_ended = self.end(rollout_id := ticket.rollout_id)
-        claim = await self.lifecycle.claim(ticket)
+        claim = await self.lifecycle.claim(ticket, is_alone=True)
         if not isinstance(claim, Claim):
             return
         assert not had_ended, "it ran after its end"

@@ -38,6 +38,8 @@ class Later:
     seconds: float
     held_by: str | None = None
     """The id of the queue message whose attempt is running. Empty if unknown; None if no attempt runs."""
+    alone: bool = False
+    """Whether its next attempt needs a worker that runs nothing else."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,6 @@ class Claim:
 
     job: Job
     attempt: Attempt
-
-    @property
-    def is_last(self) -> bool:
-        """Whether the rollout ends if this attempt fails."""
-        return self.attempt.failures + 1 >= self.job.attempts
 
 
 class Lifecycle:
@@ -147,10 +144,11 @@ class Lifecycle:
 
     # The worker's side
 
-    async def claim(self, ticket: Ticket, delivery: str = "") -> Claim | Later | None:
+    async def claim(self, ticket: Ticket, delivery: str = "", is_alone: bool = False) -> Claim | Later | None:
         """Try to win a rollout's next attempt. Return `Later` if it must wait, or None if it is over.
 
         `delivery` names the queue's message, so that one which comes again can recognize its own attempt.
+        `is_alone` says that the worker runs nothing else.
         """
         # As a rule nobody has tried it yet, so we ask for the first attempt without looking first.
         asked_at = self._now()
@@ -168,17 +166,11 @@ class Lifecycle:
         # Only an attempt gives a result, and no second one starts within the first one's lease.
         if attempt and self._now() - asked_at < self._timing.lease / 10:
             return Claim(job, attempt)
-        if attempt is None:
-            latest = await self._latest(job)
-            if latest and (wait := latest.until - self._now()) > 0:
-                return Later(wait, latest.holder.rpartition("/")[0] if latest.state == "running" else None)
-            if hopeless := self._hopeless(job, latest):
-                await self.finish(job, hopeless, latest)
-                return None
-            if (attempt := await self._offer(ticket, latest, delivery)) is None:
-                return Later(self._timing.lease, held_by="")
+        won = attempt or await self._win_retry(job, delivery, is_alone)
+        if not isinstance(won, Attempt):
+            return won
         # Looked up after the claim, so that no end written before it can be missed.
-        return None if await self.end(job.rollout_id) else Claim(job, attempt)
+        return None if await self.end(job.rollout_id) else Claim(job, won)
 
     async def heartbeat(self, claim: Claim) -> None:
         """Renew a claim's lease."""
@@ -193,7 +185,7 @@ class Lifecycle:
     async def fail(self, claim: Claim, cause: str, killed: bool = False, seconds: float = 0) -> Later | None:
         """Record that an attempt gave no result. Back off, or end the rollout if it was the last attempt."""
         attempt = claim.attempt
-        if claim.is_last:
+        if attempt.failures + 1 >= claim.job.attempts:
             await self.finish(claim.job, _exhausted(claim.job, cause), attempt, seconds)
             return None
         backoff = min(4**attempt.failures, 30)
@@ -214,6 +206,20 @@ class Lifecycle:
                 return job
         return None
 
+    async def _win_retry(self, job: Job, delivery: str, is_alone: bool) -> Attempt | Later | None:
+        """Try to win the attempt after a job's latest. The answers mean what those of `claim` do."""
+        latest = await self._latest(job)
+        if latest and (wait := latest.until - self._now()) > 0:
+            return Later(wait, latest.holder.rpartition("/")[0] if latest.state == "running" else None)
+        if hopeless := self._hopeless(job, latest):
+            await self.finish(job, hopeless, latest)
+            return None
+        # Crowding or a neighbour may be what killed it, so its last chance is not shared. It waits with no
+        # claim, or a neighbour that kills the worker again would use that chance up.
+        if _was_killed(latest) and _failures(latest) + 1 >= job.attempts and not is_alone:
+            return Later(0, alone=True)
+        return await self._offer(job.ticket, latest, delivery) or Later(self._timing.lease, held_by="")
+
     async def _offer(self, ticket: Ticket, latest: Attempt | None, delivery: str) -> Attempt | None:
         """Try to create the attempt after `latest`. Return None if another worker has won it."""
         ours = Attempt(
@@ -222,7 +228,7 @@ class Lifecycle:
             holder=f"{delivery}/{nonce()}",
             until=self._now() + self._timing.lease,
             failures=_failures(latest),
-            killed=latest is not None and (latest.killed or latest.state == "running"),
+            killed=_was_killed(latest),
             model_usage=latest.model_usage if latest else [],
         )
         standing = await self.records.create(_attempt_name(ticket.nonce, ours.number), ours)
@@ -277,6 +283,11 @@ def _number(attempt: Attempt | None) -> int:
 def _failures(latest: Attempt | None) -> int:
     """Count the attempts that failed or were lost, given that `latest` is over."""
     return latest.failures + (latest.state != "returned") if latest else 0
+
+
+def _was_killed(latest: Attempt | None) -> bool:
+    """Whether any attempt so far was killed or lost with its worker, given that `latest` is over."""
+    return latest is not None and (latest.killed or latest.state == "running")
 
 
 def _exhausted(job: Job, cause: str) -> Outcome:

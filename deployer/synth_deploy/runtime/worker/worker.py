@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -79,10 +79,11 @@ class Worker:
             return Later(self._timing.lease, held_by="")
         self._taken.add(ticket)
         try:
-            async with self._admission.enter(ticket.slots):
-                if time.time() + ticket.timeout > deadline:
-                    return Later(0)
-                claim = await self._claim(ticket, delivery)
+            async with self._admission.enter(ticket.slots), AsyncExitStack() as whole_worker:
+                claim = await self._claim(ticket, deadline, delivery, is_alone=False)
+                if isinstance(claim, Later) and claim.alone:
+                    await whole_worker.enter_async_context(self._admission.alone())
+                    claim = await self._claim(ticket, deadline, delivery, is_alone=True)
                 if not isinstance(claim, Claim):
                     return claim
                 if later := await self._hold(claim, deadline):
@@ -113,12 +114,16 @@ class Worker:
         """Stop every revision's processes, and remove their files."""
         await asyncio.gather(*map(self._close, list(self._tasks)))
 
-    async def _claim(self, ticket: Ticket, delivery: str) -> Claim | Later | None:
-        """Claim a rollout. A cold worker starts to import the task meanwhile."""
+    async def _claim(
+        self, ticket: Ticket, deadline: float, delivery: str, is_alone: bool
+    ) -> Claim | Later | None:
+        """Claim a rollout, if it can end by the deadline. A cold worker imports the task meanwhile."""
+        if time.time() + ticket.timeout > deadline:
+            return Later(0)
         if self._tasks or self._warming:
-            return await self._lifecycle.claim(ticket, delivery)
+            return await self._lifecycle.claim(ticket, delivery, is_alone)
         self._warming = asyncio.create_task(self.warm(ticket.revision))
-        if not isinstance(claim := await self._lifecycle.claim(ticket, delivery), Claim):
+        if not isinstance(claim := await self._lifecycle.claim(ticket, delivery, is_alone), Claim):
             await self._warming  # An idle worker may be frozen, and an import has a time limit.
         return claim
 
@@ -151,11 +156,9 @@ class Worker:
         """Run the task and write the rollout's end. If there is no result, return what releases the claim."""
         job = claim.job
         run = Run(job.rollout_id, attempt=claim.attempt.number, is_trial=job.trial)
-        # Crowding may be what killed it, so its last chance is not shared.
-        isolation = self._admission.alone() if claim.is_last and claim.attempt.killed else nullcontext()
         task = None
         try:
-            async with isolation, self._task(job.revision) as task:
+            async with self._task(job.revision) as task:
                 await self._stop_idle_slots_of_others(job.revision)
                 if (body := await self._lifecycle.records.body(job)) is None:
                     raise AttemptError("its request has expired from the store")
