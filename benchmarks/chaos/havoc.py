@@ -1,6 +1,7 @@
 """The faults, on each platform."""
 
 import itertools
+import random
 import socket
 import subprocess
 import sys
@@ -75,7 +76,9 @@ def havoc(deployed, seconds_between_kills, resends_502):
     state, over = Havoc(target.urls), threading.Event()
 
     def strike_repeatedly():
-        while not over.wait(seconds_between_kills):
+        # Kills that came exactly a lease apart would hit every retry of the same rollouts.
+        chance = random.Random(1)
+        while not over.wait(seconds_between_kills * chance.uniform(0.5, 1.5)):
             state.memory_mb.append(_largest_runtime_mb())
             target.strike()
             state.kills += 1
