@@ -1,6 +1,6 @@
 """What an adapter provides at run time. Any method may raise: the core retries where that is safe.
 
-An adapter serves `gateway.create_gateway(backend)` as an ASGI app. Its queue hands each `Ticket` to
+An adapter serves `gateway.app.Gateway(backend)` as an ASGI app. Its queue hands each `Ticket` to
 `worker.Worker.run`, and its direct calls reach `worker.Worker.call`.
 """
 

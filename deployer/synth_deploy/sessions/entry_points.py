@@ -25,7 +25,7 @@ from synth_deploy.contract.routes import KEY_PREFIX
 from synth_deploy.runtime.backend import Backend, RunnerQueue, libraries_document
 from synth_deploy.runtime.deployment import Revision
 from synth_deploy.runtime.gateway.access import Directory
-from synth_deploy.runtime.gateway.app import create_gateway
+from synth_deploy.runtime.gateway.app import Gateway
 from synth_deploy.runtime.rollouts.records import UnavailableError
 from synth_deploy.runtime.store import Purpose
 from synth_deploy.search.shapes import SESSIONS_PATH
@@ -40,7 +40,7 @@ class GatewayWithSessions:
     def __init__(self, backend: Backend, open_queue: Callable[[], RunnerQueue]) -> None:
         self._backend = backend
         self._open_queue = open_queue
-        self._gateway = create_gateway(backend)
+        self._gateway = Gateway(backend)
         self._directory = Directory(backend)
         self._api: ASGIApp | None = None
 

@@ -24,7 +24,7 @@ from synth_deploy.runtime.deployment import (
     description_document,
 )
 from synth_deploy.runtime.gateway.access import OWN_TOKEN
-from synth_deploy.runtime.gateway.app import create_gateway
+from synth_deploy.runtime.gateway.app import Gateway
 from synth_deploy.search.entry import Connect, obstacle
 from synth_deploy.search.proposer.endpoint import find_endpoint
 from synth_deploy.search.request import SessionRequest
@@ -140,7 +140,7 @@ class _InProcessTransport(httpx.HTTPTransport):
     def __init__(self, url: str, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self._url = str(httpx.URL(url)).rstrip("/")
-        self._gateway = httpx.ASGITransport(create_gateway(backend))
+        self._gateway = httpx.ASGITransport(Gateway(backend))
         self._loop = loop
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:

@@ -6,7 +6,7 @@ from typing import Any
 from mangum import Mangum
 
 from synth_deploy.runtime.deployment import REVISION_HEADER, Revision
-from synth_deploy.runtime.gateway.app import create_gateway
+from synth_deploy.runtime.gateway.app import Gateway
 from synth_deploy.sessions.entry_points import GatewayWithSessions
 from synth_deploy_lambda.runtime import config
 from synth_deploy_lambda.runtime.backend import LambdaBackend, LambdaRunnerQueue
@@ -25,7 +25,7 @@ class GatewayHandler:
         self._table = backend.rollouts
         # A stack that is somebody else's has no documents, and so no sessions.
         self._gateway = (
-            create_gateway(backend)
+            Gateway(backend)
             if only
             else GatewayWithSessions(backend, lambda: LambdaRunnerQueue(backend.client))
         )

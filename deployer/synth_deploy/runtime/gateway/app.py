@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response as HttpResponse
 from starlette.responses import StreamingResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from synth_deploy.contract import routes
 from synth_deploy.contract.json_values import Json, section
@@ -38,11 +38,6 @@ _TRIAL_PAUSE_SECONDS = 0.02
 _HOP_HEADERS = {"connection", "content-length", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
 # A secret could not be found in an answer that is compressed or in parts.
 _WITHHELD_HEADERS = {"authorization", "x-api-key", REVISION_HEADER, "accept-encoding", "range", "if-range"}
-
-
-def create_gateway(backend: Backend) -> ASGIApp:
-    """Return the ASGI app that serves a deployment's URL."""
-    return Gateway(backend)
 
 
 class Gateway:

@@ -183,7 +183,7 @@ class Pool:
 
     async def _start_slot(self) -> Slot | None:
         """Start a slot by a fork, or else by a new import. Return None if none is needed any more."""
-        # The first import runs by itself, since it may start_slot caches that the others read.
+        # The first import runs by itself, since it may fill caches that the others read.
         if not self._first_server_taken:
             server = self._first_server
             if server is None or (server.done() and (server.exception() or not server.result().alive)):
