@@ -96,6 +96,32 @@ def test_each_save_is_deployed_and_a_broken_one_changes_nothing(site, task, tmp_
 
 
 @local
+def test_a_save_leaves_the_secrets_that_a_colleague_has_changed(site, task, tmp_path):
+    def own_file(edited):
+        return write_files(tmp_path / "keys", {"own.env": f"FILED=old\nEDITED={edited}"}) / "own.env"
+
+    names = ("FLAGGED", "DECLARED", "FILED", "EDITED")
+    show = f"os.environ['EDITION'] += str([os.environ[name][::-1] for name in {names}])"
+    write_files(task.parent, {"pyproject.toml": '[tool.synth-deploy]\nsecrets = ["DECLARED"]'})
+    flags = ("--no-session", "--secret", "FLAGGED", "--secret", "DECLARED", "--env-file", own_file("old"))
+    watched = Watched(site, task, *flags, env={"FLAGGED": "old", "DECLARED": "old"})
+
+    theirs = write_files(tmp_path, {"theirs.env": "FILED=new\nEDITED=new"}) / "theirs.env"
+    env = {"FLAGGED": "new", "DECLARED": "new"}
+    done = site.run("local", task, "--name", watched.name, *flags[:-1], theirs, env=env)
+    assert done.returncode == 0, done.stderr
+    for count, edition in enumerate(("second", "third"), 2):
+        save(task, edition, show)
+        watched.await_deploy(count)
+        assert watched.edition() == f"{edition}{['wen'] * 4}"
+    assert "has changed the secret FLAGGED" in watched.stderr
+
+    own_file("mine")
+    watched.await_deploy(4)
+    assert watched.edition() == f"third{['wen', 'wen', 'wen', 'enim']}"
+
+
+@local
 def test_a_save_during_a_deploy_is_not_lost_and_only_what_ships_counts(site, task, tmp_path):
     ledger, go = tmp_path / "imports", tmp_path / "go"
     write_files(task.parent, {".gitignore": "*.tmp", "data/notes.txt": "one"})

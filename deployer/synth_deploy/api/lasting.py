@@ -67,8 +67,9 @@ def deploy_lasting(
                     raise RemovedError(f"{project.name} was removed.")
                 if previous and not replace:
                     _require_same_project(project, previous, reporter)
-                salt, known = pipeline.owner.salt, packaged.release.secrets if packaged else {}
-                settled = settle_settings(project, None if reset else previous, unset, salt, known)
+                known, passed = (packaged.release.secrets, packaged.passed) if packaged else ({}, {})
+                saved = None if reset else previous
+                settled = settle_settings(project, saved, unset, pipeline.owner.salt, known, passed)
                 release = pipeline.package(settled, attached=attached, packaged=packaged)
                 if previous and previous.revision != release.revision.id and not replace_live:
                     _require_no_live_session(previous, may_be_live.result, reporter)

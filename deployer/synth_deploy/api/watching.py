@@ -40,7 +40,7 @@ class Watch:
         self.deployment = deployment
         self._first_release, self._first = release, release.bundle.project
         self._flags, self._reporter, self._replace_live = flags, reporter, replace_live
-        self._secrets = release.secrets
+        self._secrets = self._passed = release.secrets
         self._files: set[Path] = set()
         self._folders: set[Path] = set()
         self._follow(release)
@@ -96,6 +96,8 @@ class Watch:
             packaged=packaged,
         )
         self._last_tried, self._secrets = release, release.secrets
+        newer = release.bundle.project.saved_secrets.newer
+        self._passed = {**release.secrets, **{name: self._passed[name] for name in newer}}
         return True
 
     def _package(self) -> Packaged:
@@ -108,9 +110,10 @@ class Watch:
                     f"The project now names another deployment or account than this {self._first.name}.",
                     hint="To deploy there, run the command again.",
                 )
-            project = settle_settings(project, self.deployment, salt=salt, known=self._secrets)
+            project = settle_settings(project, self.deployment, (), salt, self._secrets, self._passed)
             platform.configure(project.settings)
-            return Packaged(platform, project, salt, build_release(platform, project, self._reporter, salt))
+            release = build_release(platform, project, self._reporter, salt)
+            return Packaged(platform, project, salt, release, self._passed)
         except FileNotFoundError as error:
             raise PackagingError(f"{error.filename} was removed while it was being packaged.") from None
 

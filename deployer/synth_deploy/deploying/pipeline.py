@@ -82,6 +82,8 @@ class Pipeline:
             self._changed_settings = self._report_settings(self.previous, release.revision)
         for flag in secrets_that_differ_here(project):
             self._reporter.note(f"A kept secret has another value here. To pass that on, add: {flag}")
+        for name in project.saved_secrets.newer:
+            self._reporter.note(f"Another command has changed the secret {name}, and its value stays.")
         return replace(release, attached=attached)
 
     def go_live(self, release: Release, holder: dict[str, Any] | None = None) -> BaseDeployment:

@@ -31,6 +31,8 @@ class Packaged:
     project: Project
     salt: str
     release: Release
+    passed: Mapping[str, str]
+    """The secrets that the watch has deployed already, with the values that it read for them."""
 
 
 def build_release(platform: Platform, project: Project, reporter: Reporter, salt: str) -> Release:

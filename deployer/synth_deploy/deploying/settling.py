@@ -5,9 +5,10 @@ The latest word wins: a flag given now, then an edit of a file since the last de
 
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +40,13 @@ def settle_settings(
     unset: Collection[str] = (),
     salt: str = "",
     known: Mapping[str, str] = {},
+    passed: Mapping[str, str] = {},
 ) -> Project:
     """The project with the flags and secrets that it takes over from the `previous` deploy.
 
     `unset` are the keys of flags not to take over. Without the deployment's `salt`, as in a dry run, the
-    saved secrets get placeholder values. `known` are secrets that may be the saved ones.
+    saved secrets get placeholder values. `known` are secrets that may be the saved ones. Values that a
+    watch has `passed` before are no new word, so they do not replace the deployment's.
     """
     if previous is None:
         return project
@@ -57,7 +60,15 @@ def settle_settings(
         )
     if flags != given:
         project = replace(load_project(project.reference, previous.platform.name, flags), name=project.name)
-    return replace(project, saved_secrets=_secrets_to_reuse(project, given, unset, previous, salt, known))
+    stored = cache(partial(_stored_secrets, project, previous, salt, known))
+    saved = _secrets_to_reuse(project, given, unset, previous, stored)
+    project = replace(project, saved_secrets=saved)
+    here = read_variables(project).secrets if passed else {}
+    old = [
+        name for name in previous.serving.secret_names if name in passed and here.get(name) == passed[name]
+    ]
+    newer = {name: stored()[name] for name in old if stored()[name] != here[name]}
+    return replace(project, saved_secrets=replace(saved, newer=newer))
 
 
 def settings_to_save(project: Project, previous: BaseDeployment | None) -> SavedSettings:
@@ -138,8 +149,7 @@ def _secrets_to_reuse(
     given: dict[str, Any],
     unset: Collection[str],
     previous: BaseDeployment,
-    salt: str,
-    known: Mapping[str, str],
+    values: Callable[[], Mapping[str, str]],
 ) -> SavedSecrets:
     """The deployment's secrets that this deploy uses in place of this machine's values."""
 
@@ -160,11 +170,9 @@ def _secrets_to_reuse(
         in_file = previous.saved_settings.file_variables.get(os.path.relpath(path, project.folder))
         if in_file is not None and not is_read_again("env_files", path, path.exists()):
             files[path] = [name for name in in_file if name in stored]
-    is_needed = salt and (names or files)
-    values = _stored_secrets(project, previous, salt, known) if is_needed else dict.fromkeys(stored, "saved")
     return SavedSecrets(
-        {name: values[name] for name in sorted(names)},
-        {path: {name: values[name] for name in files[path]} for path in files},
+        {name: values()[name] for name in sorted(names)},
+        {path: {name: values()[name] for name in files[path]} for path in files},
     )
 
 
@@ -173,6 +181,8 @@ def _stored_secrets(
 ) -> Mapping[str, str]:
     """The values of the serving revision's secrets. The platform is asked last, since it is slow."""
     revision = previous.serving
+    if not salt:
+        return dict.fromkeys(revision.secret_names, "saved")
     if secrets_id(known, salt) == revision.secrets_id:
         return known
     with suppress(SynthDeployError):

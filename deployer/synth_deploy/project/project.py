@@ -48,6 +48,8 @@ class SavedSecrets:
 
     named: dict[str, str] = field(default_factory=dict)
     files: dict[Path, dict[str, str]] = field(default_factory=dict)
+    newer: dict[str, str] = field(default_factory=dict)
+    """Values that another command has set since a watch passed this machine's."""
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def read_variables(project: Project) -> Variables:
         secret.add(name)
     arguments = {name: value for name, value in saved.named.items() if name.startswith(ARGUMENT_PREFIX)}
     arguments |= {f"{ARGUMENT_PREFIX}{index}": each for index, each in enumerate(project.spec.argv)}
-    values |= arguments
+    values |= arguments | saved.newer
     secret |= arguments.keys()  # A script's arguments may hold keys.
     if not settings.base_url:
         _check_endpoints(values, settings.without_env)
