@@ -43,9 +43,7 @@ class LocalBackend(Backend):
     """The gateway's backend and the one worker behind it."""
 
     # A short lease lets a restart take over quickly.
-    timing = Timing(
-        lease=6, queue_limit=QUEUE_LIMIT, poll_hold=0.05, runner_poll_hold=2, sync_limit=24 * 3600
-    )
+    timing = Timing(lease=6, queue_limit=QUEUE_LIMIT, poll_hold=1, sync_limit=24 * 3600)
 
     def __init__(self, folder: Path, scratch: Path, log: Log) -> None:
         self.rollouts = _WatchedRollouts(folder)

@@ -32,9 +32,7 @@ class Timing:
     queue_limit: float = 6 * 3600
     """A rollout that nobody is running this long after its submit ends `failed`."""
     poll_hold: float = 0
-    """How long a state poll may wait for the end, where the platform limits the rate of requests."""
-    runner_poll_hold: float = 0
-    """How long a session's runner may wait in one poll, where the platform learns of the end at once."""
+    """How long a poll may wait for the rollout's end. It saves requests, and the result comes sooner."""
     sync_limit: float = 870
     """A sync submit that has waited this long is answered 202."""
     streams: bool = True

@@ -24,7 +24,7 @@ from synth_deploy.contract.rollouts import checked_id
 from synth_deploy.contract.routes import KEY_PREFIX, RolloutRoutes
 from synth_deploy.runtime.backend import Backend
 from synth_deploy.runtime.deployment import INSPECTION_ROUTE, REVISION_HEADER, TRIAL_ID, Revision
-from synth_deploy.runtime.gateway.access import OWN_TOKEN, PATIENCE_SECONDS, Caller, Directory
+from synth_deploy.runtime.gateway.access import PATIENCE_SECONDS, Caller, Directory
 from synth_deploy.runtime.gateway.own_routes import OwnRoutes
 from synth_deploy.runtime.gateway.submissions import Submission, Tracker, check_passing_body
 from synth_deploy.runtime.messages import JSON_TYPE, Request, Response, Stream
@@ -140,14 +140,12 @@ class Gateway:
         """Return the routes that a revision's task has of its own for a rollout."""
         return RolloutRoutes(tuple((await self._facts(revision)).get("rollout_routes", ())))
 
-    async def _read(self, rollout_id: str, caller: Caller) -> Response:
+    async def _read(self, rollout_id: str, _: Caller) -> Response:
         """Answer `GET /rollouts/{id}` with the result, or with the state while the rollout is open."""
         rollout = await self._tracker.poll(rollout_id)
         if rollout is None and (prepared := await self._own_routes.prepared(rollout_id)):
             return prepared
-        timing = self._backend.timing
-        hold = max(timing.poll_hold, timing.runner_poll_hold if OWN_TOKEN in caller.credentials else 0)
-        rollout = await self._tracker.wait(_known(rollout, rollout_id), hold)
+        rollout = await self._tracker.wait(_known(rollout, rollout_id), self._backend.timing.poll_hold)
         return await self._result(rollout) if isinstance(rollout, End) else Response.of(state_of(rollout))
 
     async def _state(self, rollout_id: str, caller: Caller) -> Response:
