@@ -3,6 +3,7 @@
 import re
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 
 import httpx
@@ -18,6 +19,7 @@ _ROLLOUT_SECONDS = 3600
 _SERVER_ERRORS_IN_A_ROW = 10
 # A rollout may be far quicker than those before it, so its first poll comes no later than this.
 _FIRST_POLL_SECONDS = 3
+_LONGEST_PAUSE_SECONDS = 1
 _ABOUT_THE_MODE = re.compile(r"sync|mode\b", re.IGNORECASE)
 
 
@@ -44,12 +46,12 @@ class Delivery:
         """Send a rollout. Return its state or result, or else the answer that refused it."""
         self._journal.flush()
         known = self._journal.find(Dialect)
-        route, mode, guessing = (known or Dialect()).route, (known or Dialect()).mode, known is None
+        route, mode = (known.route, known.mode) if known else (Dialect.route, Dialect.mode)
         reply = self._post(route, mode, request)
-        if guessing and reply.status_code in (404, 405):
+        if not known and reply.status_code in (404, 405):
             reply = self._post(route := "/rollouts", mode, request)
         only_sync = reply.status_code in (400, 422) and _ABOUT_THE_MODE.search(reply.text)
-        if guessing and (only_sync or reply.status_code == 501):
+        if not known and (only_sync or reply.status_code == 501):
             reply = self._post(route, mode := "sync", request)
         if not reply.is_success and reply.status_code != 401:
             return reply
@@ -62,22 +64,9 @@ class Delivery:
 
     def collect(self, rollout_id: str) -> Json | None:
         """Poll until a rollout ends, and return its result. Return None if the task does not know it."""
-        server_errors, times_itself = 0, False
-        started = polled_at = time.monotonic()
-        # Few polls and a prompt result: none until rollouts begin to end, then one each tenth of the wait.
-        soonest = min(min(self._recent_seconds.copy(), default=0), _FIRST_POLL_SECONDS)
-        while True:
-            waited = time.monotonic() - started
-            held = time.monotonic() - polled_at  # A deployment may hold a poll until the rollout ends.
-            pause = waited / (10 if self._recent_seconds else 4)  # The first ones wait for a cold start too.
-            time.sleep(max(min(soonest - waited if waited < soonest else pause, 1) - held, 0.01))
-            polled_at = time.monotonic()
-            if self._journal.wanted() == "cancelled":
-                self._terminate(rollout_id)
-                raise Stop
-            if time.monotonic() - started < soonest:
-                continue
-            if waited > _ROLLOUT_SECONDS and not times_itself:
+        server_errors, has_own_timeout = 0, False
+        for waited in self._poll_times(rollout_id):
+            if waited > _ROLLOUT_SECONDS and not has_own_timeout:
                 break
             if (answer := self._client.send(rollout_route(rollout_id))).status_code in NO_ROUTE:
                 return None
@@ -86,11 +75,28 @@ class Delivery:
                 continue
             if (result := self._client.json(answer, "/rollouts/{id}")).get("status") not in OPEN_STATUSES:
                 # Our own wait is a poor estimate, since it may include a queue or a cold start.
-                self._recent_seconds.append(seconds_of(result) or min(0.8 * (time.monotonic() - started), 1))
+                self._recent_seconds.append(seconds_of(result) or min(0.8 * waited, 1))
                 return result
-            times_itself = "synth_deploy" in result  # A deployment ends every rollout, by its own --timeout.
+            has_own_timeout = "synth_deploy" in result  # A deployment ends every rollout by its --timeout.
         self._terminate(rollout_id)
         return {"status": "terminated", "status_detail": f"no result after {_ROLLOUT_SECONDS} s"}
+
+    def _poll_times(self, rollout_id: str) -> Iterator[float]:
+        """Yield the seconds waited whenever a poll is due. Raise `Stop` if the session is cancelled.
+
+        The first is due when the quickest recent rollout had ended, and the next after a tenth of the wait.
+        """
+        started = time.monotonic()
+        due = started + min(min(self._recent_seconds.copy(), default=0), _FIRST_POLL_SECONDS)
+        while True:
+            time.sleep(min(max(due - time.monotonic(), 0.01), _LONGEST_PAUSE_SECONDS))
+            if self._journal.wanted() == "cancelled":
+                self._terminate(rollout_id)
+                raise Stop
+            if (now := time.monotonic()) >= due:
+                yield now - started
+                # From the poll's start, since a deployment may hold it. A cold start gets fewer polls.
+                due = now + min((now - started) / (10 if self._recent_seconds else 4), _LONGEST_PAUSE_SECONDS)
 
     def _post(self, route: str, mode: str, request: Json) -> httpx.Response:
         return self._client.send(
