@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from typing import Protocol
 
 from synth_deploy.search.demonstrations import with_new_demonstrations
 from synth_deploy.search.journal import Generation, Proposal
@@ -32,13 +31,6 @@ _OTHER_APPROACHES = (
 
 Idea = Rewrite | Proposal
 """A rewrite to ask the proposer for, or a prompt that needs no proposer."""
-
-
-class Algorithm(Protocol):
-    """Decides what the new prompts of a generation are made from."""
-
-    def idea(self, slot: int, module: str, leader: ScoredPrompt, past: Sequence[Generation]) -> Idea | None:
-        """Return what to try in one slot of the next generation, or None if nothing is left to try."""
 
 
 class Gepa:
@@ -93,6 +85,10 @@ class Mipro:
             plan.prompt_program,
             self._most_demonstrations,
         )
+
+
+Algorithm = Gepa | Mipro
+"""Its `idea` says what to try in one slot of the next generation. None means that nothing is left to try."""
 
 
 def _approach(slot: int, past_generations: int, population: int) -> str:

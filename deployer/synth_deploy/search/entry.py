@@ -33,7 +33,7 @@ from synth_deploy.search.proposer.in_task import TaskProposer
 from synth_deploy.search.proposer.proposer import Ask, Proposer
 from synth_deploy.search.request import SessionRequest
 from synth_deploy.search.rollouts import PATIENCE_SECONDS, RolloutQueue, RolloutRunner
-from synth_deploy.search.rows import EarlierRows
+from synth_deploy.search.rows import EarlierRows, Splits
 from synth_deploy.search.selection import Selection
 from synth_deploy.search.variables import Variables, own_keys, variable
 
@@ -69,7 +69,7 @@ def plan_session(
     """Make a first plan, to show. The session plans again at its start, with the rows' content."""
     timeout = max(_QUICK_ANSWER_SECONDS, 12 * patience)
     with connect(patience=patience, timeout=timeout) as client:
-        plan, _ = make_plan(request, client, earlier.rows if earlier else None)
+        plan, _ = make_plan(request, client.program(), Splits(client), earlier.rows if earlier else None)
     remarks = [*cost_remarks(request, plan, checked), *(earlier.warnings if earlier else [])]
     return asdict(replace(plan, remarks=remarks))
 
@@ -153,13 +153,15 @@ def _begin(
 ) -> TaskSnapshot:
     """Settle a session's plan and rows before its first rollout. Later runs find both in the journal."""
     before = earlier.rows if earlier else EarlierRows()
-    revision = client.send("/program").headers.get(REVISION_HEADER)
-    plan, rows = make_plan(request, client, before)
+    answer = client.send("/program")
+    program, splits = client.json(answer, "/program"), Splits(client)
+    plan, rows = make_plan(request, program, splits, before)
     notes = []
     if shown := journal.plan and Plan.read(journal.plan):
         # The task may have changed since the budget was shown. That budget holds all the same.
         if plan.budget > shown.budget:
-            plan, rows = make_plan(request.model_copy(update={"max_rollouts": shown.budget}), client, before)
+            limited = request.model_copy(update={"max_rollouts": shown.budget})
+            plan, rows = make_plan(limited, program, splits, before)
         elif len(plan.heldout) < len(shown.heldout) or plan.train_size < shown.train_size:
             notes.append(
                 f"Some rows may be the same under other ids, so the search has {plan.train_size:,} "
@@ -184,7 +186,7 @@ def _begin(
         held_out_before=list(before.held_out),
         verdicts_before=earlier.verdicts if earlier else 0,
         notes=notes,
-        revision=revision,
+        revision=answer.headers.get(REVISION_HEADER),
     )
     return journal.record("task", task)
 

@@ -17,7 +17,6 @@ from synth_deploy.search.costs.prices import (
 )
 from synth_deploy.search.costs.spending import dollars_text
 from synth_deploy.search.plan import Plan
-from synth_deploy.search.program import Program
 from synth_deploy.search.proposer.endpoint import PROVIDERS
 from synth_deploy.search.proposer.questions import MOST_EXAMPLE_CHARACTERS
 from synth_deploy.search.request import Model, SessionRequest
@@ -71,7 +70,7 @@ def _sent_to(usage: ModelUsage, model: str, host: str) -> ModelUsage:
 
 def _at_its_longest(plan: Plan, trial: Sequence[ModelUsage]) -> list[ModelUsage]:
     """Return the trial's usage with the longest prompt allowed. A grader does not read that prompt."""
-    program = Program(plan.program)
+    program = plan.prompt_program
     longest = sum(map(program.longest, program.targets))
     readers = [each for each in trial if is_same_model(plan.model, each["model"])] or trial
     return [with_longer_prompt(each, longest) if each in readers else each for each in trial]
@@ -79,7 +78,7 @@ def _at_its_longest(plan: Plan, trial: Sequence[ModelUsage]) -> list[ModelUsage]
 
 def _proposals(request: SessionRequest, plan: Plan, trial: Sequence[ModelUsage]) -> list[ModelUsage]:
     """Return the usage of the smallest and of the largest call that the proposer is likely to get."""
-    model, program = request.proposer or request.policy, Program(plan.program)
+    model, program = request.proposer or request.policy, plan.prompt_program
     most_read = MOST_EXAMPLE_CHARACTERS // CHARACTERS_IN_A_TOKEN
     sizes = (
         (

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Self
 
 from synth_deploy.common.errors import UsageError
-from synth_deploy.contract.client import TaskClient
 from synth_deploy.contract.json_values import Json
 from synth_deploy.search.costs.prices import PriceList
 from synth_deploy.search.program import Program
@@ -96,12 +95,12 @@ class Plan:
 
 
 def make_plan(
-    request: SessionRequest, client: TaskClient, earlier: EarlierRows | None = None
+    request: SessionRequest, described: Json, splits: Splits, earlier: EarlierRows | None
 ) -> tuple[Plan, dict[str, Json]]:
-    """Plan a session. With `earlier`, its rows are fetched and returned too. See `choose_rows`."""
-    program = Program.checked(client.program(), request.start_prompt, request.protect or ())
+    """Plan a session. `described` is the task's `/program`. With `earlier`, the rows are returned too."""
+    program = Program.checked(described, request.start_prompt, request.protect or ())
     options, modules = request.search, len(program.targets)
-    rows = choose_rows(Splits(client), options.evaluation, _TRAIN_ROWS, _most_heldout(request), earlier)
+    rows = choose_rows(splits, options.evaluation, _TRAIN_ROWS, _most_heldout(request), earlier)
     plan = Plan(
         program=program.described,
         train_split=rows.train_split,

@@ -42,15 +42,13 @@ class RolloutRunner:
     It is a part of the search. A session's runner is `sessions.runner.Runner`.
     """
 
-    def __init__(
-        self, client: TaskClient, journal: Journal, budget: Budget, mask: Mask | None = None
-    ) -> None:
+    def __init__(self, client: TaskClient, journal: Journal, budget: Budget, mask: Mask) -> None:
         self.budget = budget
         self.journal = journal
         self.latest_revision: str | None = None
         """The revision that gave the latest new result."""
         self._delivery = Delivery(client, journal)
-        self._mask = mask or Mask([client.url])
+        self._mask = mask
 
     def run(self, key: str, request: Json, prompt: str = "", row: str = "") -> Score | None:
         """Return a rollout's score, or None if the budget has no room for it."""

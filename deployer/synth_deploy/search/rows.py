@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -104,7 +104,7 @@ class ChosenRows:
     train: list[str]
     heldout_split: str
     heldout: list[str]
-    rows: dict[str, Json] = field(default_factory=dict)
+    rows: dict[str, Json]
     """Empty until they are fetched."""
 
 
@@ -127,10 +127,10 @@ def choose_rows(
     train_split, heldout_split = split_names(splits, choice)
     ids, others = splits.ids(train_split, choice.seeds), splits.ids(heldout_split, choice.heldout_seeds)
     train = shuffled(ids)[: None if choice.seeds else most_train]
+    not_sampled = len(ids) - len(train)
     in_train, kept = set(train), {row["task"]["task_id"] for row in (earlier or EarlierRows()).held_out}
     pool = sorted(shuffled(others), key=lambda each: (each not in kept, each in in_train))
     pool = pool[: _SPARE_HELDOUT * most_heldout]
-    chosen = ChosenRows(train_split, len(ids), train, heldout_split, pool)
     if earlier:
         rows = splits.rows(heldout_split, pool) | splits.rows(train_split, train)
         found = identities([*rows.values(), *earlier.searched, *earlier.held_out])
@@ -146,10 +146,11 @@ def choose_rows(
             "Every training row is held out, so none is left to search on.", hint="Choose other --seeds."
         )
     held = set(heldout)
-    return replace(
-        chosen,
-        train_size=len(ids) - len(chosen.train) + len(train),
+    return ChosenRows(
+        train_split=train_split,
+        train_size=not_sampled + len(train),
         train=train,
+        heldout_split=heldout_split,
         heldout=[each for each in others if each in held],
         rows={each: rows[each] for each in (*train, *heldout) if rows},
     )

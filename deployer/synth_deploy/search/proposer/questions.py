@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from statistics import fmean
 
 from synth_deploy.contract.model_calls import ModelCall, TranscriptMessage
@@ -23,7 +23,7 @@ MOST_EXAMPLE_CHARACTERS = _FOR_FAILURES + _FOR_SUCCESSES + _FOR_UNRUN_ROWS
 _FOR_A_PART = 4000
 _FEWEST_FAILURES, _FEWEST_SUCCESSES = 10, 2
 _LINES_AT_EACH_END = 8
-_OTHER_VERSIONS = 2
+_OTHER_VERSIONS = ("Version A", "Version B")
 _USUAL_LENGTH, _GROWTH = 3000, 1.1
 """A rewrite is asked to stay under this many characters, or to grow by no more than this factor."""
 
@@ -93,10 +93,7 @@ class QuestionWriter:
             if other.instruction(module) != parent.instruction(module) and not other.is_broken
             if paired_rewards(other.rewards, parent.rewards)
         )
-        return {
-            f"Version {letter}": other
-            for letter, other in zip("ABC", islice(rivals, _OTHER_VERSIONS), strict=False)
-        }
+        return dict(zip(_OTHER_VERSIONS, rivals, strict=False))
 
     def _describe(self, other: ScoredPrompt, name: str, parent: ScoredPrompt, module: str) -> str:
         """Write another version's text, and its score beside the parent's."""
