@@ -84,14 +84,22 @@ class TaskInProcess(TaskClient):
         return self._play(body["candidate"], body["task"]) if route == "/rollout" else {}
 
 
+class ProposerInProcess:
+    """Has a function answer each question, for one token in and one out."""
+
+    finds_lost_replies = False
+
+    def __init__(self, propose: Callable[[str], str]) -> None:
+        self._propose = propose
+
+    def __call__(self, question: str, rewrite: object, key: str) -> Completion:
+        return Completion(self._propose(question), "stop", [one_call("proposer", "", 1, 1)])
+
+
 def optimize(task: TaskInProcess, propose: Callable[[str], str], store: MemoryStore, **fields: Any) -> Json:
     """Run a session to its end, and return its results. `fields` are those of the sessions API."""
-
-    def chat(question: str, rewrite: object, key: str) -> Completion:
-        return Completion(propose(question), "stop", [one_call("proposer", "", 1, 1)])
-
     request = SessionRequest.parse({"container_url": task.url, "policy": {"model": "task"}, **fields})
-    return run_search(request, task, chat, Mask([]), _AT_ONCE, Journal(store))
+    return run_search(request, task, ProposerInProcess(propose), Mask([]), _AT_ONCE, Journal(store))
 
 
 def search(

@@ -2,10 +2,12 @@
 
 import json
 
+import httpx
 import pytest
 
-from synth_deploy import SessionError, UsageError
-from tests.sessions.tasks import SEED, PlainHandler, Task, module
+from synth_deploy import Deployment, Session, SessionError, UsageError
+from tests.sessions.tasks import POLICY, SEED, PlainHandler, Task, module
+from tests.support.harness import ROOT, write_files
 from tests.support.model import follow_feedback, instruction_in
 
 NOTICE = "Notice: this is no\nlegal advice."
@@ -52,6 +54,38 @@ def test_the_goal_and_the_tasks_guidance_are_in_every_question(machine, model, a
     assert len(model.questions) == 2
     for said in ("Be polite {always}.", "Sorts tickets.", "No JSON."):
         assert all(said in question for question in model.questions)
+
+
+def test_the_goal_is_a_setting_a_python_keyword_and_a_field_of_the_http_api(machine, model):
+    def steering(source):
+        return {"goal": f"Please {source}.", "protect": [words[source]], "require": [limits[source]]}
+
+    def assert_steered_by(source, results):
+        assert results["requirements"][0]["requirement"] == limits[source]
+        for said in (f"Please {source}.", f"exactly as it is: {words[source]}", limits[source]):
+            assert model.questions and all(said in question for question in model.questions)
+        model.questions.clear()
+
+    words = {"the file": "support ticket", "Python": "to billing", "HTTP": "Route each"}
+    limits = {"the file": "prompt_chars<=500", "Python": "prompt_chars<=600", "HTTP": "prompt_chars<=700"}
+    settings = steering("the file") | {"generations": 1, "population": 1}
+    lines = ["[tool.synth-deploy]", *(f"{key} = {json.dumps(value)}" for key, value in settings.items())]
+    files = {"task.py": (ROOT / "templates/starter/task.py").read_text(), "pyproject.toml": "\n".join(lines)}
+    task = write_files(machine.home / "project", files) / "task.py"
+    deployed = machine.deploy(task, "--no-check", "--secret", "OPENAI_API_KEY", "--secret", "OPENAI_BASE_URL")
+
+    deployment = Deployment.open(deployed.name, "local")
+    assert_steered_by("the file", deployment.optimize().wait())
+    assert_steered_by("Python", deployment.optimize(**steering("Python")).wait())
+
+    fields = steering("HTTP") | {"policy": POLICY, "gepa": {"generations": 1, "population_size": 1}}
+    created = httpx.post(
+        f"{deployed.url}/api/v1/online/sessions",
+        json={"policy_optimization": fields},
+        headers={"authorization": f"Bearer {deployed.token}"},
+        timeout=60,
+    )
+    assert_steered_by("HTTP", Session(created.json()["session_id"]).wait())
 
 
 def test_every_prompt_keeps_a_protected_passage(machine, model):

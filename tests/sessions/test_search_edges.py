@@ -8,9 +8,10 @@ from contextlib import suppress
 
 import pytest
 
-from benchmarks.search.ours import MemoryStore, TaskInProcess, optimize
+from benchmarks.search.ours import MemoryStore, ProposerInProcess, TaskInProcess, optimize
 from synth_deploy.contract.masking import Mask
 from synth_deploy.contract.model_calls import one_call
+from synth_deploy.search.earlier import EarlierSession
 from synth_deploy.search.entry import account, run_search
 from synth_deploy.search.journal import Journal, JournalReader, Stop
 from synth_deploy.search.proposer.chat import Completion
@@ -128,8 +129,9 @@ def test_two_ties_in_a_row_do_not_replace_a_better_prompt():
 
 def test_a_module_whose_objective_has_a_ceiling_is_optimized_for_less_of_it():
     class Named(TaskInProcess):
-        def program(self):
-            return super().program() | {"target_modules": [{"module_id": "system", "objective": "delay"}]}
+        def _answer(self, route, body):
+            named = {"target_modules": [{"module_id": "system", "objective": "delay"}]}
+            return super()._answer(route, body) | (named if route == "/program" else {})
 
     delays = {SEED: 5, "Do it slowly.": 8, f"{SEED} Do it quickly.": 2}
 
@@ -201,6 +203,19 @@ def test_the_verdict_keeps_its_rows_if_a_session_resumes_on_another_revision():
     assert task.asked.count(("/rollout", "test")) == 32
 
 
+def test_going_on_from_a_session_after_a_redeploy_that_raises_every_reward_shows_no_gain():
+    task, first = Deployed("old", gain=0), MemoryStore()
+    optimize(task, numbering(), first, gepa={"generations": 1})
+    task.revision = "new"
+    fields = {"container_url": task.url, "policy": {"model": "task"}, "gepa": {"generations": 1}}
+    request = SessionRequest.parse(fields)
+    earlier = EarlierSession(JournalReader(first, first.plan()), request.fields()["policy"], "new")
+    shorter = ProposerInProcess(lambda question: "Do it.")
+    heldout = run_search(request, task, shorter, Mask([]), 8, Journal(MemoryStore()), earlier)["heldout"]
+    assert heldout["objectives"]["prompt_chars"]["best"] == len("Do it.")
+    assert (heldout["rows"], heldout["seed_reward"], heldout["best_reward"]) == (16, 0.5, 0.5)
+
+
 @pytest.mark.parametrize("algorithm", ["gepa", "mipro"])
 @pytest.mark.parametrize(("seed", "train", "reward"), [("", 20, 0), (SEED, 1, 0), (SEED, 20, -3)])
 def test_an_empty_seed_prompt_one_row_or_negative_rewards_hide_no_gain(algorithm, seed, train, reward):
@@ -239,8 +254,9 @@ def test_a_reply_that_cost_nothing_is_not_charged_as_a_lost_one():
     fields = {"policy": {"model": "task"}, "prices": PRICES, "gepa": {"generations": 1}}
     request = SessionRequest.parse({"container_url": task.url, **fields})
 
-    def chat(question, rewrite, key):
-        return Completion(propose(question), None, usages.pop())
+    class Caching(ProposerInProcess):
+        def __call__(self, question, rewrite, key):
+            return Completion(propose(question), None, usages.pop())
 
-    run_search(request, task, chat, Mask([]), 8, Journal(store))
+    run_search(request, task, Caching(propose), Mask([]), 8, Journal(store))
     assert [each["dollars"] for each in usage_in(store)["cost"]["proposer"]] == [1]

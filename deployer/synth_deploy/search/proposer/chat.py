@@ -48,6 +48,8 @@ class Completion:
 class Chat:
     """Calls the proposer's model. It waits out errors that pass, and raises `SessionError` for the rest."""
 
+    finds_lost_replies = False
+
     def __init__(self, endpoint: Endpoint, before_each_try: Callable[[], None]) -> None:
         self._endpoint = endpoint
         self._before_each_try = before_each_try

@@ -22,6 +22,8 @@ _ROWS_OF_FEEDBACK = 8
 class TaskProposer:
     """Has the task rewrite a module. Safe to share among threads."""
 
+    finds_lost_replies = True
+
     def __init__(self, client: TaskClient, journal: Journal) -> None:
         self._client = client
         self._journal = journal

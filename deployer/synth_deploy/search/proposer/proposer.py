@@ -1,7 +1,7 @@
 """Asks the proposer for a new prompt, checks its reply, and records both in the journal."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 from synth_deploy.contract.masking import Mask
 from synth_deploy.search.costs.budget import Budget
@@ -9,12 +9,8 @@ from synth_deploy.search.demonstrations import with_instruction
 from synth_deploy.search.journal import Journal, Proposal
 from synth_deploy.search.program import Program, has_passage
 from synth_deploy.search.proposer.chat import Completion
-from synth_deploy.search.proposer.in_task import TaskProposer
 from synth_deploy.search.proposer.questions import Question, Rewrite
 from synth_deploy.search.proposer.replies import UnusableReplyError, prompt_in
-
-Ask = Callable[[str, Rewrite, str], Completion]
-"""Takes a question, the rewrite that it asks for, and the call's key in the journal."""
 
 _TRIES = 6
 _UNFINISHED = {
@@ -24,17 +20,19 @@ _UNFINISHED = {
 }
 
 
+class Ask(Protocol):
+    """Calls whatever writes the prompts: a model's endpoint, or a script's own proposer."""
+
+    finds_lost_replies: bool
+    """Whether a call with the key of an unanswered one gets that one's reply, and costs nothing more."""
+
+    def __call__(self, question: str, rewrite: Rewrite, key: str) -> Completion: ...
+
+
 class Proposer:
     """Turns questions into proposals. Safe to share among threads."""
 
-    def __init__(
-        self,
-        chat: Ask,
-        program: Program,
-        journal: Journal,
-        budget: Budget,
-        mask: Mask,
-    ) -> None:
+    def __init__(self, chat: Ask, program: Program, journal: Journal, budget: Budget, mask: Mask) -> None:
         self._chat = chat
         self._program = program
         self._journal = journal
@@ -79,7 +77,7 @@ class Proposer:
         """Number a try within its slot. A slot's tries come one after another, so a stop leaves no gap."""
         place = (proposal.generation, proposal.slot)
         earlier = [each for each in self._journal.proposals if (each.generation, each.slot) == place]
-        if isinstance(self._chat, TaskProposer):  # It finds a lost reply again under the same key.
+        if self._chat.finds_lost_replies:
             earlier = [each for each in earlier if each.candidate or each.problem]
         return f"proposal-{proposal.generation}-{proposal.slot}-{len(earlier)}"
 
