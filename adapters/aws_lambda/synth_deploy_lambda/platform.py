@@ -13,16 +13,11 @@ from threading import Thread
 from synth_deploy.common.errors import PlatformError
 from synth_deploy.common.overlap import together
 from synth_deploy.common.reporter import Reporter
-from synth_deploy.packaging import Bundle, Dependencies, SourceFile, Target
-from synth_deploy.platform.base import (
-    Capacity,
-    Finding,
-    LogLine,
-    LogQuery,
-    Placement,
-    Platform,
-    Release,
-)
+from synth_deploy.packaging.bundle import Bundle
+from synth_deploy.packaging.dependencies.resolver import Dependencies
+from synth_deploy.packaging.source_files import SourceFile
+from synth_deploy.packaging.target import Target
+from synth_deploy.platform.base import Capacity, Finding, LogLine, LogQuery, Placement, Platform, Release
 from synth_deploy.project.project import Project
 from synth_deploy.project.settings import Settings
 from synth_deploy.runtime.deployment import DeploymentRecord, Revision

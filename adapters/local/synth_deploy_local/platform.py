@@ -15,15 +15,8 @@ from urllib.parse import urlsplit
 from synth_deploy.common.errors import PlatformError
 from synth_deploy.common.home import state_dir
 from synth_deploy.common.reporter import Reporter
-from synth_deploy.platform.base import (
-    Capacity,
-    LogLine,
-    LogQuery,
-    Placement,
-    Platform,
-    Release,
-    ServedBy,
-)
+from synth_deploy.packaging.target import Target
+from synth_deploy.platform.base import Capacity, LogLine, LogQuery, Placement, Platform, Release, ServedBy
 from synth_deploy.runtime.deployment import DeploymentRecord, Revision
 from synth_deploy.runtime.store import Purpose, Store
 from synth_deploy_local import instances
@@ -40,7 +33,7 @@ from synth_deploy_local.database import (
 from synth_deploy_local.settings import LocalSettings
 
 if TYPE_CHECKING:
-    from synth_deploy.packaging import Bundle, Target
+    from synth_deploy.packaging.bundle import Bundle
     from synth_deploy.project.project import Project
 
 PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.15")
@@ -54,8 +47,6 @@ class LocalPlatform(Platform):
     is_remote = False
 
     def target(self, project: Project) -> Target:
-        from synth_deploy.packaging import Target  # Slow to import, and `ls` and `status` need none of it.
-
         return Target(project.python_version(PYTHONS, sysconfig.get_python_version()), None, None)
 
     def planned_resources(self, name: str, bundle: Bundle) -> list[str]:

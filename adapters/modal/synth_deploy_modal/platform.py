@@ -7,16 +7,9 @@ import modal
 
 from synth_deploy.common.errors import UsageError
 from synth_deploy.common.reporter import Reporter
-from synth_deploy.packaging import Bundle, Target
-from synth_deploy.platform.base import (
-    Capacity,
-    Finding,
-    LogLine,
-    LogQuery,
-    Placement,
-    Platform,
-    Release,
-)
+from synth_deploy.packaging.bundle import Bundle
+from synth_deploy.packaging.target import Target
+from synth_deploy.platform.base import Capacity, Finding, LogLine, LogQuery, Placement, Platform, Release
 from synth_deploy.project.project import Project
 from synth_deploy.runtime.deployment import DeploymentRecord, Revision
 from synth_deploy.runtime.store import Purpose, Store

@@ -1,11 +1,11 @@
 """Sessions for async code, in the form of the sessions API's own Python example."""
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
+from synth_deploy.common.overlap import in_background
 from synth_deploy.search.shapes import Event, Results, Status
 from synth_deploy.sessions.registration import start_from_fields
 from synth_deploy.sessions.session import Session
@@ -49,29 +49,7 @@ class OfflineJob:
 
     async def stream(self) -> AsyncIterator[Event]:
         """See `Session.stream`."""
-        loop, abandoned = asyncio.get_running_loop(), threading.Event()
-        arrived: asyncio.Queue[Event | Exception | None] = asyncio.Queue()
-
-        def deliver(item: Event | Exception | None) -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(arrived.put_nowait, item)
-
-        def read() -> None:
-            try:
-                for event in self.session.stream():
-                    if abandoned.is_set():
-                        return
-                    deliver(event)
-                deliver(None)
-            except Exception as error:
-                deliver(error)
-
+        next_event = partial(next, self.session.stream(), None)
         # Not `to_thread`: the loop would wait for that thread, and so for the next event, on Ctrl-C.
-        threading.Thread(target=read, daemon=True).start()
-        try:
-            while (item := await arrived.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-        finally:
-            abandoned.set()
+        while event := await asyncio.wrap_future(in_background(next_event)):
+            yield event

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from synth_deploy.common.errors import CheckError, PlatformError, SynthDeployError, UsageError
-from synth_deploy.common.overlap import in_background, within
+from synth_deploy.common.overlap import in_background
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.deploying.deployment import BaseDeployment
 from synth_deploy.deploying.registry import Registry
@@ -51,7 +51,7 @@ def deploy_lasting(
     # Imported here, since `down` needs no packaging.
     from synth_deploy.deploying.pipeline import Pipeline, connect
     from synth_deploy.deploying.settling import settle_settings
-    from synth_deploy.packaging import offer_to_include
+    from synth_deploy.packaging.contents import offer_to_include
 
     unset = [setting_key(each) for each in unset]
     while True:
@@ -109,7 +109,7 @@ def find_previous(project: Project, on: str) -> BaseDeployment | None:
     """The project's deployment, if it serves a revision. This takes no lock, so it is only for looking."""
     platform = platform_class(on)(project.settings)
     try:
-        within(_CONNECT_SECONDS, platform.connect)  # An SDK may try for a minute on an offline machine.
+        in_background(platform.connect).result(_CONNECT_SECONDS)  # An SDK may try for a minute when offline.
     except TimeoutError:
         raise PlatformError(f"There was no answer from {on} within {_CONNECT_SECONDS} s.") from None
     record = Registry(platform, project.name).find()

@@ -8,11 +8,10 @@ import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import httpx
@@ -23,6 +22,7 @@ from synth_deploy.api.origin import reference_to
 from synth_deploy.api.temporary import Temporary
 from synth_deploy.common.errors import CheckError, PlatformError, UsageError
 from synth_deploy.common.home import explaining_disk_faults
+from synth_deploy.common.overlap import in_background
 from synth_deploy.common.process import exit_on
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.contract.masking import PSEUDONYM
@@ -34,16 +34,6 @@ if TYPE_CHECKING:
     from synth_deploy.sessions.session import Session
 
 _COMPARED = {"/program": "seed_candidate", "/taskset": "splits"}
-
-
-@dataclass(frozen=True)
-class Connection:
-    """Stands in for `synth_containers.ContainerConnection` where that library is not installed."""
-
-    url: str
-
-    def to_dict(self) -> dict[str, str]:
-        return {"url": self.url}
 
 
 class Handle:
@@ -61,11 +51,11 @@ class Handle:
         _, self.url = self.deployment.issue_key()
 
     def connection(self) -> Any:
-        """A `synth_containers.ContainerConnection` to `url`."""
+        """A `synth_containers.ContainerConnection` to `url`, or its like where that is not installed."""
         try:
             return import_module("synth_containers").ContainerConnection(url=self.url)
         except ModuleNotFoundError:
-            return Connection(self.url)
+            return SimpleNamespace(url=self.url, to_dict=lambda: {"url": self.url})
 
     def health(self, *, timeout_seconds: float = 30.0) -> dict[str, Any]:
         """The deployment's answer to `/health`."""
@@ -224,8 +214,7 @@ def _check_same_task(task: Any, deployment: BaseDeployment) -> None:
     if not hasattr(task, "fastapi"):  # A bare app may need its lifespan to have run.
         return
     # In a thread, since the caller may have an event loop running.
-    with ThreadPoolExecutor(1) as pool:
-        here = pool.submit(asyncio.run, _own_answers(task.fastapi())).result()
+    here = in_background(partial(asyncio.run, _own_answers(task.fastapi()))).result()
     with deployment.client() as client:
         for route, expected in here.items():
             reply = client.get(route)

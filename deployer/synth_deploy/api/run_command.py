@@ -7,6 +7,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,8 @@ def run_command(
     platform_class(on)  # With the platform left out, every argument is one place off.
     if not shutil.which(command[0]):
         raise UsageError(f"There is no command {command[0]!r} to run.", hint="Install it, or give its path.")
-    config = _named_config(command)
+    named = _named_config(command)
+    config = Path(named).expanduser().absolute() if named else None
     if config and not config.exists():
         raise UsageError(f"There is no file {config}.", hint=f"Check the path after {_CONFIG_FLAG}.")
     tables = read_toml(config).keys() if config else set()
@@ -52,7 +54,8 @@ def run_command(
             copy = config.with_name(f".{config.stem}.{deployment.name}.toml")
             stack.callback(_remove_config_copies, copy)
             _write_config_copy(config, copy, deployment)
-            arguments = _with_config(arguments, copy)
+            swapped = {named: str(copy), f"{_CONFIG_FLAG}={named}": f"{_CONFIG_FLAG}={copy}"}
+            arguments = [swapped.get(each, each) for each in arguments]
         variables = {
             "SYNTH_DEPLOY_URL": handle.url,
             "CONTAINER_URL": handle.url,
@@ -64,27 +67,13 @@ def run_command(
         return _run_child(arguments, os.environ | variables)
 
 
-def _config_position(command: Sequence[str]) -> int | None:
-    """The index of the argument that holds the value of `--config FILE.toml` or `--config=FILE.toml`."""
-    for index, argument in enumerate(command[1:], 1):
-        named = command[index - 1] == _CONFIG_FLAG or argument.startswith(f"{_CONFIG_FLAG}=")
-        if named and argument.lower().endswith(".toml"):
-            return index
+def _named_config(command: Sequence[str]) -> str | None:
+    """The file in the command's `--config FILE.toml` or `--config=FILE.toml`, as it is written."""
+    for before, argument in pairwise(command):
+        is_named = before == _CONFIG_FLAG or argument.startswith(f"{_CONFIG_FLAG}=")
+        if is_named and argument.lower().endswith(".toml"):
+            return argument.removeprefix(f"{_CONFIG_FLAG}=")
     return None
-
-
-def _named_config(command: Sequence[str]) -> Path | None:
-    """The absolute path of the command's `--config` file, if it has one."""
-    if (position := _config_position(command)) is None:
-        return None
-    return Path(command[position].removeprefix(f"{_CONFIG_FLAG}=")).expanduser().absolute()
-
-
-def _with_config(command: list[str], config: Path) -> list[str]:
-    """The command with another file after its `--config`."""
-    position = _config_position(command) or 0
-    flag = f"{_CONFIG_FLAG}=" if command[position].startswith(f"{_CONFIG_FLAG}=") else ""
-    return [*command[:position], f"{flag}{config}", *command[position + 1 :]]
 
 
 def _write_config_copy(config: Path, copy: Path, deployment: Deployment) -> None:

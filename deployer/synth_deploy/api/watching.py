@@ -14,7 +14,7 @@ from synth_deploy.common.reporter import Reporter
 from synth_deploy.deploying.deployment import BaseDeployment
 from synth_deploy.deploying.releases import Packaged, build_release
 from synth_deploy.deploying.settling import settle_settings
-from synth_deploy.packaging import files_digest
+from synth_deploy.packaging.source_files import files_digest
 from synth_deploy.platform.base import Release
 from synth_deploy.project.project import Project
 

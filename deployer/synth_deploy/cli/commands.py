@@ -31,8 +31,6 @@ def create_app(only: str = "") -> typer.Typer:
     )
     app.callback()(_root)
 
-    commands: dict[str, Callable[[], object]] = {}
-
     def add(
         panel: str,
         name: str,
@@ -41,9 +39,9 @@ def create_app(only: str = "") -> typer.Typer:
         help: str | None = None,
     ) -> None:
         """Declare a command with its help panel and examples. `make` builds its function on demand."""
-        epilog = "\n".join(f"{name} {example}".rstrip() for example in examples)
-        register = app.command(name, cls=Command, help=help, epilog=epilog, rich_help_panel=panel)
-        commands[name] = lambda: register(make())
+        if only in ("", name):
+            epilog = "\n".join(f"{name} {example}".rstrip() for example in examples)
+            app.command(name, cls=Command, help=help, epilog=epilog, rich_help_panel=panel)(make())
 
     add(START, "init", lambda: init, "mytask", "mytask --template classifier")
     add(START, "doctor", partial(with_account, doctor), "", "http://127.0.0.1:8000", "mytask")
@@ -101,11 +99,8 @@ def create_app(only: str = "") -> typer.Typer:
         "mytask --prompt seed --prompt mine.txt",
         "mytask --prompt mine.txt --min-reward 0.8",
     )
-    if only in commands:
-        commands[only]()
-        return app
-    for register in commands.values():
-        register()
+    if only:
+        return app if app.registered_commands else create_app()
 
     from synth_deploy.cli.optimize import session
 

@@ -19,14 +19,10 @@ def together(first: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
         return [first(), *(each.result() for each in pending)]
 
 
-def within(seconds: float, call: Callable[[], T]) -> T:
-    """Return the call's result, or raise `TimeoutError` after `seconds` and leave the call running."""
-    return in_background(call).result(seconds)
-
-
 def in_background(call: Callable[[], T]) -> Future[T]:
     """Start the call on a daemon thread. Exit does not wait for it, so the call must change nothing."""
     answer: Future[T] = Future()
+    answer.set_running_or_notify_cancel()  # The call cannot be cancelled.
 
     def run() -> None:
         try:

@@ -14,7 +14,7 @@ import httpx
 from synth_deploy.common.errors import SynthDeployError
 from synth_deploy.common.retries import Tries
 from synth_deploy.contract import rows
-from synth_deploy.contract.json_values import Json
+from synth_deploy.contract.json_values import Json, answered_object
 from synth_deploy.contract.limits import CALL_SECONDS, RefusalError
 from synth_deploy.contract.masking import masked
 from synth_deploy.contract.rollouts import DETAIL_CHARACTERS, OPEN_STATUSES, task_name
@@ -127,7 +127,7 @@ class TaskClient:
             else:
                 if not self._ask_again(answer) or (once and answer.status_code in _MAYBE_DELIVERED):
                     return answer
-                problem = f"{answer.status_code}: {complaint(answer)}"
+                problem = f"{answer.status_code}: {complaint(answer.text)}"
         raise UnreachableError(f"The task at {masked(self.url)} cannot be reached.", detail=masked(problem))
 
     def read(self, route: str, body: Json | None = None) -> Json:
@@ -139,14 +139,10 @@ class TaskClient:
         if not answer.is_success:
             raise TaskError(
                 f"The task answered {route} with {answer.status_code}.",
-                detail=masked(complaint(answer)),
+                detail=masked(complaint(answer.text)),
                 hint="Its key was revoked, or the URL needs one." if answer.status_code == 401 else "",
             )
-        try:
-            value = answer.json(parse_constant=lambda _: None)
-        except (ValueError, RecursionError):
-            value = None
-        if not isinstance(value, dict):
+        if (value := answered_object(answer.content)) is None:
             raise TaskError(
                 f"The task's answer to {route} is not a JSON object.", detail=masked(answer.text[:500])
             )
@@ -250,11 +246,8 @@ def _client_factory(url: str, key: str | None, headers: Mapping[str, str]) -> pa
     )
 
 
-def complaint(response: httpx.Response) -> str:
-    """Return the error message in a server's answer, shortened if it is long."""
-    try:
-        body = response.json()
-        said = body.get("detail") or body.get("error") or body
-    except (ValueError, AttributeError):
-        said = response.text
+def complaint(text: str) -> str:
+    """Return the error message in the text of a server's answer, shortened if it is long."""
+    body = answered_object(text) or {}
+    said = body.get("detail") or body.get("error") or body or text
     return str(said.get("message", said) if isinstance(said, dict) else said).strip()[:DETAIL_CHARACTERS]

@@ -40,6 +40,15 @@ def json_object(body: bytes) -> dict[str, Any]:
     return request
 
 
+def answered_object(body: bytes | str) -> Json | None:
+    """Parse a server's answer. None unless it is an object. NaN and the infinities are read as None."""
+    try:
+        value = json.loads(body, parse_constant=lambda _: None)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
 def is_too_deep(value: Any, limit: int) -> bool:
     """Whether a JSON object or list is nested more than `limit` levels deep."""
     level = [value]

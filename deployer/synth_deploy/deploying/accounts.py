@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from synth_deploy.common.errors import PlatformError, SynthDeployError, UsageError
+from synth_deploy.common.errors import PlatformError, UsageError
 from synth_deploy.deploying.deployment import BaseDeployment
 from synth_deploy.platform.base import Platform, ServedBy, platform_class
 from synth_deploy.project.platform_settings import platform_names
@@ -76,14 +76,6 @@ def find_platform(name: str, on: str | None, account: Mapping[str, Any], *, stri
         detail="\n".join(f"Skipped {each}: {error.message}" for each, error in found.skipped.items()),
         hint=f"Did you mean {close[0]}?" if close else "See what there is: synth-deploy ls",
     )
-
-
-def host_of(name: str, on: str, account: Mapping[str, Any]) -> ServedBy:
-    """What keeps a deployment up: the platform or a process. If it cannot be asked, assume the platform."""
-    try:
-        return platform_class(on)(Settings.parse(account)).served_by(name)
-    except SynthDeployError:
-        return ServedBy.PLATFORM
 
 
 def find_deployment(name: str, on: str | None, account: Mapping[str, Any]) -> BaseDeployment:

@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import httpx
@@ -13,7 +13,7 @@ from synth_deploy.common.errors import CheckError
 from synth_deploy.common.overlap import in_background
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.contract.client import TaskClient, TaskError, UnreachableError, complaint, rollout_route
-from synth_deploy.contract.json_values import Json, section
+from synth_deploy.contract.json_values import Json, answered_object, section
 from synth_deploy.contract.limits import CALL_SECONDS, OUTAGE_SECONDS, START_SECONDS
 from synth_deploy.contract.model_calls import PROVIDER_FAULTS, ModelUsage, provider_fault, usage_of
 from synth_deploy.contract.rollouts import OPEN_STATUSES
@@ -72,20 +72,18 @@ class Check:
 
     def run(self, release: Release) -> CheckResult:
         """Start the task, copy its descriptions, run a trial rollout, and see that its rows are steady."""
-        has_trial, code_key = self._settings.check, cache.fingerprint(release.bundle.code_digest)
+        has_trial, is_early = self._settings.check, release.imports_twice
         is_compared = DIGEST_VARIABLE in self._revision.env  # With the rows of the script on this machine
-        # Rows that have passed here need no second import. Where they are likely to be new, it starts now.
-        is_early = has_trial and release.is_inspected
         with self._as_check_errors():
             inspect_again = in_background(self._inspect).result if is_early else self._inspect
             self._reporter.detail("running one trial rollout" if has_trial else "starting the task")
             found = self._run_trial() if has_trial else self._inspect()
             self._require_variables_passed(found.missing_variables)
-            rows_key = cache.fingerprint(found.rows)
+            rows_key = cache.fingerprint(found.rows)  # Rows that have passed here need no second import.
             if is_early or (found.rows and not (is_compared or cache.find(_STEADY, rows_key))):
                 self._reporter.detail("comparing the rows of two imports")
                 _require_same_rows(found.rows, inspect_again().rows)
-        for key in (code_key, rows_key):
+        for key in (release.bundle.code_digest, rows_key):
             cache.remember(_STEADY, key, True)
         self._report(found)
         return found
@@ -112,8 +110,10 @@ class Check:
 
     def _inspect(self) -> CheckResult:
         """Have a worker import the task, and report its routes' answers and its rows' digests."""
-        answer = self._client.send(INSPECTION_ROUTE)
-        self._require_good_answers(report := self._json(answer, INSPECTION_ROUTE))
+        if not (answer := self._client.send(INSPECTION_ROUTE)).is_success:
+            raise _answer_error("The task did not start.", answer.text)
+        if "bad_answer" in (report := self._client.json(answer, INSPECTION_ROUTE)):
+            raise _answer_error(**report["bad_answer"])
         return CheckResult(**report["inspection"])
 
     def _run_trial(self) -> CheckResult:
@@ -126,7 +126,8 @@ class Check:
             if (ended := self._client.wait_for(rollout_route(result["rollout_id"]), patience)) is None:
                 raise TaskError(f"No worker finished the trial rollout within {patience:g} s.")
             result = ended
-        self._require_good_answers(report := section(result, "synth_deploy"))
+        if "bad_answer" in (report := section(result, "synth_deploy")):
+            raise _answer_error(**report["bad_answer"])
         if result.get("status") != "completed":
             self._require_variables_passed(section(report, "inspection").get("missing_variables", []))
             detail = str(result.get("status_detail", result))
@@ -139,25 +140,6 @@ class Check:
         return CheckResult(
             **report["inspection"], trial=Trial(**report["usage"]), trial_usage=usage_of(result)
         )
-
-    def _require_good_answers(self, report: Json) -> None:
-        """Fail if a worker reports that the task gave a bad answer to one of the inspection's requests."""
-        if bad := report.get("bad_answer"):
-            self._json(httpx.Response(bad["status"], text=bad["body"]), bad["route"])
-            raise TaskError(
-                f"The task's answer to {bad['route']} is not valid JSON.", detail=bad["body"][:500]
-            )
-
-    def _json(self, answer: httpx.Response, route: str) -> Json:
-        """Return the JSON object in an answer. A failure has the worker's code for its cause, if any."""
-        if not answer.is_success:
-            message = f"The task answered {route} with {answer.status_code}."
-            if route in ("/health", INSPECTION_ROUTE):
-                message = "The task did not start."
-            with suppress(ValueError, KeyError, TypeError):  # Any other body has no error code.
-                raise _coded_error(message, complaint(answer), answer.json()["error"])
-            raise TaskError(message, detail=complaint(answer))
-        return self._client.json(answer, route)
 
     def _require_variables_passed(self, read_by_the_task: list[str]) -> None:
         """Fail if the task read a variable that is set in this shell and was not passed on."""
@@ -206,7 +188,7 @@ class Check:
 
 def rows_may_be_new(release: Release) -> bool:
     """Whether the check is likely to need a second import, as this code has not passed on this machine."""
-    has_passed = cache.find(_STEADY, cache.fingerprint(release.bundle.code_digest))
+    has_passed = cache.find(_STEADY, release.bundle.code_digest)
     return not (has_passed or DIGEST_VARIABLE in release.revision.env)
 
 
@@ -218,6 +200,13 @@ def _require_same_rows(rows: Json, second_import: Json) -> None:
                 f"The task's rows are not the same each time it starts: their {name!r} differs.",
                 hint="A shuffle or a sample needs a fixed seed, as in random.Random(0).shuffle(rows).",
             )
+
+
+def _answer_error(message: str, body: str) -> CheckError | TaskError:
+    """The error for a bad answer with this body. It has the worker's code for its cause, if there is one."""
+    if "code" in (cause := section(answered_object(body) or {}, "error")):
+        return _coded_error(message, complaint(body), cause)
+    return TaskError(message, detail=complaint(body))
 
 
 def _coded_error(message: str, detail: str, cause: Json) -> CheckError:

@@ -10,7 +10,7 @@ from synth_deploy.contract.routes import KEY_PREFIX
 from synth_deploy.deploying import revisions
 from synth_deploy.deploying.registry import Owner, Registry, new_credential
 from synth_deploy.deploying.saved_settings import SavedSettings
-from synth_deploy.platform.base import Platform, platform_class
+from synth_deploy.platform.base import OWNER_DOCUMENT, Platform, platform_class
 from synth_deploy.project.settings import Settings
 from synth_deploy.runtime.deployment import DeploymentRecord, Description, Revision, UrlKey, digest
 
@@ -114,8 +114,9 @@ class BaseDeployment:
     def update(self, change: Callable[[DeploymentRecord], object]) -> None:
         """Apply `change` to the stored record, and wait until every gateway goes by the result."""
         with self._registry.lock():
-            self.record().check_is_current_release()
-            self._record = self._registry.update(change)
+            (record := self.record()).check_is_current_release()
+            change(record)
+            self._registry.write(record)
 
     def client(self) -> "httpx.Client":
         """An HTTP client with the deployment's URL and token."""
@@ -140,10 +141,10 @@ class BaseDeployment:
     def rotate_token(self) -> str:
         """Replace the token, and return the new one. The old one stops working."""
         with self._registry.lock():
-            self.record().check_is_current_release()  # It may have been removed while we waited.
+            (record := self.record()).check_is_current_release()  # It may have been removed while we waited.
             self._owner = owner = replace(self._registry.owner() or Owner(), token=Owner().token)
-            self._registry.set_owner(owner)
-            self.update(lambda record: setattr(record, "token_digest", digest(owner.token)))
+            record.token_digest = digest(owner.token)
+            self._registry.write(record, {OWNER_DOCUMENT: owner.encode()})
         return owner.token
 
     def rollback(self, revision: str | None = None) -> str:

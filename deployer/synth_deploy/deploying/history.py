@@ -15,7 +15,7 @@ from synth_deploy.runtime.deployment import Description
 
 if TYPE_CHECKING:
     from synth_deploy.deploying.deployment import BaseDeployment
-    from synth_deploy.packaging import Bundle
+    from synth_deploy.packaging.bundle import Bundle
     from synth_deploy.platform.base import Release
 
 # The gateway reads the history with the rest of a revision's description, so it must stay small.

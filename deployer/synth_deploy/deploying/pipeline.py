@@ -95,12 +95,10 @@ class Pipeline:
         if self._record and self._record.is_outdated:
             self._rehearse(release)
             revisions.await_outdated_rollouts(self._platform, self._record, self._reporter)
-        if self._platform.is_remote and not self.previous:
+        if self._platform.is_remote and self._platform.settings.check and not self.previous:
             from synth_deploy.deploying.check import rows_may_be_new
 
-            release = replace(
-                release, is_inspected=rows_may_be_new(release) or not self._platform.settings.check
-            )
+            release = replace(release, imports_twice=rows_may_be_new(release))
         try:
             with self._reporter.step(f"Provisioning on {self._platform.name}"):
                 url, revision = self._provision(release, holder)

@@ -126,13 +126,6 @@ class Registry:
             if not is_same:
                 lock.gateways_know_at = time.monotonic() + ROUTING_SECONDS
 
-    def update(self, change: Callable[[DeploymentRecord], object]) -> DeploymentRecord:
-        """Apply a change to the latest record, and store it."""
-        with self.lock():
-            change(record := self.record())
-            self.write(record)
-        return record
-
     def stage(self, revision: Revision | None) -> None:
         """Let requests that name this revision reach it, in place of the one that was staged before."""
         store = self._platform.store(self._name, Purpose.SESSIONS)
@@ -140,9 +133,6 @@ class Registry:
             store.put(STAGED_KEY, revision.encode())
         else:
             store.delete(STAGED_KEY)
-
-    def set_owner(self, owner: Owner) -> None:
-        self._documents.put(OWNER_DOCUMENT, owner.encode())
 
     def delete_description(self, revision_id: str) -> None:
         self._documents.delete(description_document(revision_id))

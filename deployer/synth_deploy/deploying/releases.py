@@ -1,6 +1,5 @@
 """The first step of a deploy: a project becomes a bundle, and a revision that names it."""
 
-import hashlib
 import hmac
 import json
 import time
@@ -10,7 +9,8 @@ from dataclasses import asdict, dataclass, replace
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.contract.rollouts import model_endpoints
 from synth_deploy.deploying.withheld import withheld_variables
-from synth_deploy.packaging import Bundle, package, runtime_files
+from synth_deploy.packaging.bundle import Bundle, package
+from synth_deploy.packaging.source_files import files_digest, runtime_files
 from synth_deploy.platform.base import Platform, Release
 from synth_deploy.project.credential_patterns import is_secret_variable
 from synth_deploy.project.project import Project
@@ -19,7 +19,6 @@ from synth_deploy.runtime.deployment import Revision, digest
 from synth_deploy.runtime.slot.model_names import MODEL_KEY, host_of
 
 _RUN_SETTINGS = {"concurrency", "slots", "timeout", "attempts"}
-_NO_EFFECT_ON_THE_TASK = {"port", "tags"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +67,6 @@ def _revision(
         withheld=withheld_variables(bundle, [*env, *secrets]),
         doubtful_secrets=[name for name in unnamed if not is_secret_variable(name, secrets[name])],
     )
-    deciding = (_RUN_SETTINGS | platform.own_settings) - platform.account_settings - _NO_EFFECT_ON_THE_TASK
     adapter = type(platform).__module__.partition(".")[0]
     identity = [
         bundle.code_digest,
@@ -76,8 +74,8 @@ def _revision(
         asdict(spec),
         dict(env),
         secrets_id(secrets, salt),
-        settings.model_dump(mode="json", include=deciding),
-        [hashlib.sha256(file.source.read_bytes()).hexdigest() for file in runtime_files(adapter)],
+        settings.model_dump(mode="json", include={*_RUN_SETTINGS, *platform.own.values("revision")}),
+        files_digest(runtime_files(adapter)),
         platform.worker_libraries(bundle.target),
     ]
     return Revision(

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from synth_deploy.common.errors import UsageError
-from synth_deploy.packaging import Bundle
+from synth_deploy.packaging.bundle import Bundle
 from synth_deploy.project.settings import Settings
 from synth_deploy.project.task_variables import unpassed_variables
 from synth_deploy.runtime.deployment import TaskSpec, withheld_message

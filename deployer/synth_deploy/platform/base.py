@@ -18,7 +18,10 @@ from synth_deploy.runtime.store import Purpose, Store
 
 if TYPE_CHECKING:
     from synth_deploy.common.reporter import Reporter
-    from synth_deploy.packaging import Bundle, Dependencies, SourceFile, Target
+    from synth_deploy.packaging.bundle import Bundle
+    from synth_deploy.packaging.dependencies.resolver import Dependencies
+    from synth_deploy.packaging.source_files import SourceFile
+    from synth_deploy.packaging.target import Target
     from synth_deploy.project.project import Project
     from synth_deploy.project.settings import Settings
     from synth_deploy.runtime.backend import RunnerQueue
@@ -41,8 +44,8 @@ class Release:
     secrets: Mapping[str, str] = field(repr=False)
     attached: bool = False
     """True if the deployment may end with the calling process."""
-    is_inspected: bool = False
-    """True if the check will import the task in a direct call. `provision` may have that import begin."""
+    imports_twice: bool = False
+    """True if the check imports the task again during its trial, in a direct call, to compare rows."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,6 @@ class Platform(ABC):
 
     name: ClassVar[str]
     settings_type: ClassVar[type[PlatformSettings]] = PlatformSettings
-    own_settings: ClassVar[frozenset[str]] = frozenset()
-    account_settings: ClassVar[frozenset[str]] = frozenset({"profile", "region"})
     queue_limit: ClassVar[float] = Timing.queue_limit
     """How long a rollout may wait in the queue, as in the backend's `Timing`."""
     log_poll_seconds: ClassVar[float] = 1
@@ -124,9 +125,6 @@ class Platform(ABC):
         """Replace the settings with others for the same account."""
         self.settings = settings
         self.own = settings.for_platform(self.settings_type)
-
-    def __init_subclass__(cls) -> None:
-        cls.own_settings = frozenset(cls.settings_type.fields())
 
     @abstractmethod
     def target(self, project: Project) -> Target:

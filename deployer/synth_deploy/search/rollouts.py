@@ -110,7 +110,7 @@ class RolloutRunner:
                 problem = error.detail
                 continue
             if isinstance(reply, httpx.Response):
-                problem = f"The task answered {reply.status_code}: {complaint(reply)}"
+                problem = f"The task answered {reply.status_code}: {complaint(reply.text)}"
                 if reply.is_server_error and self._delivery.keeps_ids:
                     continue
                 return _failed(problem)  # A row's own refusal may have cost money, so it is not sent again.

@@ -11,8 +11,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from synth_deploy.deploying.deployment import BaseDeployment
-from synth_deploy.packaging import cache, folder_files, write_zip
+from synth_deploy.packaging import cache
+from synth_deploy.packaging.source_files import folder_files
 from synth_deploy.packaging.uv import run_uv
+from synth_deploy.packaging.zips import write_zip
 from synth_deploy.runtime.backend import libraries_document
 from synth_deploy.sessions.logs import retry
 from synth_deploy.sessions.store import SessionStore

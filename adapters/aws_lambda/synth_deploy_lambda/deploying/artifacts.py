@@ -12,17 +12,17 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from synth_deploy.packaging import (
-    Bundle,
+from synth_deploy.packaging import cache
+from synth_deploy.packaging.bundle import Bundle
+from synth_deploy.packaging.source_files import (
     SourceFile,
-    Target,
-    cache,
     files_digest,
     folder_files,
     runtime_files,
     source_file,
-    write_zip,
 )
+from synth_deploy.packaging.target import Target
+from synth_deploy.packaging.zips import write_zip
 from synth_deploy.runtime.deployment import Revision
 from synth_deploy.runtime.migrations import FORMAT
 from synth_deploy_lambda.runtime import config

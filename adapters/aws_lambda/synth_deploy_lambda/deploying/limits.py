@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from synth_deploy.common.errors import PackagingError, UsageError
-from synth_deploy.packaging import Bundle, Dependencies, SourceFile
+from synth_deploy.packaging.bundle import Bundle
+from synth_deploy.packaging.dependencies.resolver import Dependencies
+from synth_deploy.packaging.source_files import SourceFile
 from synth_deploy.project.project import Project
 from synth_deploy_lambda.deploying.account import OWNER_TAG
 from synth_deploy_lambda.deploying.template import WORKER_SECONDS

@@ -16,7 +16,8 @@ import modal
 from modal.exception import ImageBuildError, NotFoundError
 
 from synth_deploy.contract.limits import CALL_SECONDS, START_SECONDS
-from synth_deploy.packaging import Dependencies, files_digest, runtime_files
+from synth_deploy.packaging.dependencies.resolver import Dependencies
+from synth_deploy.packaging.source_files import files_digest, runtime_files
 from synth_deploy.platform.base import Release
 from synth_deploy_modal.deploying.images import BaseImage, gateway_image, gateway_requirement, worker_image
 from synth_deploy_modal.deploying.ownership import OWNER_TAG, DeploymentObjects

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import modal
 
-from synth_deploy.packaging import (
-    Bundle,
-    Dependencies,
+from synth_deploy.packaging import cache
+from synth_deploy.packaging.bundle import Bundle
+from synth_deploy.packaging.dependencies.resolver import Dependencies
+from synth_deploy.packaging.source_files import (
     SourceFile,
-    cache,
     copy_files,
     files_digest,
     runtime_files,

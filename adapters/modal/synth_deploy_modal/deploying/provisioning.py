@@ -15,7 +15,8 @@ from modal.exception import InvalidError, NotFoundError
 from synth_deploy.common.errors import CheckError, PlatformError
 from synth_deploy.common.overlap import in_background, together
 from synth_deploy.common.reporter import Reporter
-from synth_deploy.packaging import SourceFile, files_digest, write_zip
+from synth_deploy.packaging.source_files import SourceFile, files_digest
+from synth_deploy.packaging.zips import write_zip
 from synth_deploy.platform.base import Placement, Release
 from synth_deploy.runtime.deployment import DeploymentRecord, Revision
 from synth_deploy.runtime.messages import Request, to_json
@@ -90,7 +91,7 @@ def provision(
             ]
             if has_trial:
                 steps.append(partial(variant.rollouts().spawn, to_import))
-            if release.is_inspected and to_import:
+            if release.imports_twice and to_import:
                 steps.append(partial(variant.calls().spawn, to_import, Request("GET", "/health").encode()))
             try:
                 together(*steps)

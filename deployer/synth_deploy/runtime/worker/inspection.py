@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 
 from synth_deploy.common.retries import Tries
-from synth_deploy.contract.json_values import Json, section
+from synth_deploy.contract.json_values import Json, answered_object, section
 from synth_deploy.contract.rollouts import rollout_request, task_name
 from synth_deploy.contract.routes import DESCRIBED, ROWS
 from synth_deploy.contract.rows import counted, first_row_query
@@ -19,8 +19,14 @@ class BadAnswerError(Exception):
     """The task's answer on a route fails the check."""
 
     def __init__(self, route: str, answer: Response) -> None:
-        super().__init__(f"The task gave no valid answer to {route}.")
-        self.report = {"route": route, "status": answer.status, "body": answer.body.decode(errors="replace")}
+        if route == "/health":
+            message = "The task did not start."
+        elif answer.status == 200:
+            message = f"The task's answer to {route} is not a valid JSON object."
+        else:
+            message = f"The task answered {route} with {answer.status}."
+        super().__init__(message)
+        self.report = {"message": message, "body": answer.body.decode(errors="replace")}
 
 
 async def descriptions(call: Send) -> Json:
@@ -65,10 +71,9 @@ async def _once_loaded(call: Send, request: Request) -> Response:
 
 
 def _json_in(answer: Response, route: str) -> Json:
-    """Return the JSON object in a successful answer. NaN and the infinities are read as None."""
-    with suppress(ValueError, RecursionError):
-        value = json.loads(answer.body, parse_constant=lambda _: None)
-        if answer.status == 200 and isinstance(value, dict):
+    """Return the JSON object in a successful answer."""
+    if answer.status == 200 and (value := answered_object(answer.body)) is not None:
+        with suppress(ValueError, RecursionError):
             to_json(value)  # It refuses a number that is too large.
             return value
     raise BadAnswerError(route, answer)

@@ -68,7 +68,7 @@ class _Client:
         return response
 
     def _refusal(self, response: httpx.Response) -> SessionError:
-        said = masked(self._mask(complaint(response)))
+        said = masked(self._mask(complaint(response.text)))
         kind = NotThereError if response.status_code in (*NO_ROUTE, 410) else SessionError
         if "hint" in (body := _json_object(response.text) or {}):
             return kind(said, hint=str(body["hint"]))
