@@ -96,6 +96,10 @@ class Lifecycle:
                 job, end, _ = await asyncio.gather(
                     self.records.create(name, ours), self.end(name), enqueue(ours)
                 )
+                if end and job.nonce == ours.nonce and end.created_at != ours.created_at:
+                    # The id's own job had expired ahead of its end. Ours would outlast that end and look
+                    # queued, so it is made as old as the expired one, which nobody runs or lists.
+                    await self.records.put(name, replace(ours, created_at=end.created_at, body=b""))
             elif not (end := await self.end(name)):
                 job = await self.records.create(name, ours)
             if end:
