@@ -3,12 +3,16 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import ANY
 
 import httpx
 import pytest
 
+from synth_deploy.runtime.rollouts.records import End
+from synth_deploy.runtime.store import RETENTION_SECONDS, Purpose
+from synth_deploy_local.database import open_store
 from tests.cli.terminal import running
 from tests.support.harness import COMMAND, eventually
 from tests.support.tasks import copy_task
@@ -156,6 +160,22 @@ def test_keys_are_revoked_and_the_token_rotates(probe):
 
 
 @pytest.mark.on("local")
+def test_an_id_that_is_used_again_as_it_expires_leaves_nothing_queued(site, tmp_path):
+    deployed = site.deploy(copy_task("light", tmp_path), "--no-check")
+    deployed.rollout(rollout_id="weekly")
+    store = open_store(site.home / "state/local" / deployed.name, Purpose.ROLLOUTS)
+    # A week later the job has expired, and its end is about to.
+    end = End.decode(store.get("end/weekly"))
+    store.put("end/weekly", replace(end, created_at=end.created_at - RETENTION_SECONDS).encode())
+    store.delete("job/weekly")
+    again = deployed.rollout(rollout_id="weekly", seed=1)["rollout_id"]
+    store.delete("end/weekly")
+
+    listed = json.loads(site.run("rollouts", deployed.name, "--on", "local", "--json").stdout)
+    assert [(each["rollout_id"], each["state"]) for each in listed] == [(again, "completed")]
+
+
+@pytest.mark.on("local")
 def test_rollback_then_down(site, tmp_path):
     task, on = copy_task("light", tmp_path), ("--on", site.platform)
     first = site.deploy(task, "--env", "EDITION=1", "--no-check")
@@ -171,7 +191,7 @@ def test_rollback_then_down(site, tmp_path):
         assert first.http.get("/program").status_code == 200
         with running(site, "down", first.name, *on, terminal=True) as command:
             command.expect(f"Remove {first.name}?")
-            assert "This removes" in command.text
+            assert "This removes" in command.text and "running is cancelled" in command.text
             command.type(f"{reply}\n")
             assert command.finish() == status
     assert first.name not in site.run("ls", *on).stdout

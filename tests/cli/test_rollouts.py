@@ -85,6 +85,7 @@ def test_the_list_has_each_ones_row_prompt_and_session(store):
         ["r1", "completed", "-0.5", "test:5", brief, "Be", "brief.", "s1"],
         ["r", "completed", "1", "train:1", brief, "Be", "brief.", "-"],
     ]
+    assert " [...] " in store.run("--row", "test:50")
 
 
 @pytest.mark.on("local")

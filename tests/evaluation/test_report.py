@@ -241,9 +241,9 @@ def test_of_five_thousand_rows_few_are_drawn_and_all_are_searched(tmp_path, view
         "revisions": [],
     }
     result |= dict.fromkeys(
-        ("reward", "interval", "dollars", "seconds", "change", "estimated", "is_best", "is_cheapest")
+        ("reward", "interval", "dollars", "seconds", "change", "change_interval", "is_best", "is_cheapest")
     )
-    result |= dict.fromkeys(("rows", "failed_rows", "rollouts", "failed_rollouts", "tokens"), 0)
+    result |= dict.fromkeys(("rows", "failed_rows", "rollouts", "failed_rollouts", "tokens", "estimated"), 0)
     results, inputs = [result | {"prompt": name} for name in "ab"], {row: {"text": row} for row in rows}
     findings = Findings("eval_1", "big", "test", results, inputs, [scores(None), scores("test:4321")], [])
     path = Evaluation(findings).report(tmp_path / "r.html")
@@ -296,6 +296,46 @@ def test_an_input_is_shown_whole_and_a_search_finds_only_a_rows_own_text(machine
         assert texts(page, ".preview mark")[0].endswith("refund")
 
 
+def test_a_search_passes_over_what_the_tasks_code_tells_the_model_on_every_row(machine, task, view):
+    questions = ["Where is my parcel?", "I want a refund.", "The cafe\u0301 is shut."]
+    call = {"model": "small", "status": 200, "input_tokens": None, "seconds": 1, "throttled_seconds": 0}
+    plain, task.feedback = task.result, False
+
+    def result(request, number):
+        asked = [{"role": "user", "content": f"Labels: refund, parcel, other. Text: {questions[number]}"}]
+        return plain(request, number) | {"synth_deploy": {"calls": [call | {"messages": asked}]}}
+
+    task.result = result
+    machine.run("eval", task.url, "--seeds", "0-2", "--report", "r.html")
+    page = view(machine.home / "r.html")
+    for query, rows in {"refund": ["test:1"], "other": [], "caf\xe9": ["test:2"]}.items():
+        page.get_by_role("searchbox").fill(query)
+        assert [row for _, row in listed(page)] == rows
+
+
+def test_a_change_at_the_end_of_a_long_prompt_is_in_sight(machine, task, view):
+    manual = "".join(f"Rule {number} holds.\n" for number in range(200))
+    write_files(machine.home, {"old.txt": manual, "copy.txt": manual, "new.txt": f"{manual}Know login."})
+    prompts = [f"--prompt={name}.txt" for name in ("old", "copy", "new")]
+    machine.run(
+        "eval", task.url, *prompts, "--seeds", "0", "--price=gpt-4o-mini=1.5,1.5", "--report", "r.html"
+    )
+
+    page = view(machine.home / "r.html")
+    # The copy shares the old prompt's rollout, and each rollout has ten tokens.
+    assert texts(page, ".totals dd") == ["$0.000030", "2", "0", "20"]
+    assert texts(page, "#scores .fact")[-1] == "$0.000015 a row"
+    page.set_viewport_size(PHONE)
+    text = page.locator("#given-2 .text")
+    assert text.evaluate("(text) => text.scrollHeight <= text.clientHeight")
+    assert text.inner_text().endswith("Know login.") and "Rule 100" not in text.inner_text()
+    assert "unchanged" in text.locator(".same").evaluate(
+        "(mark) => getComputedStyle(mark, ':before').content"
+    )
+    page.locator("#given-2").get_by_role("checkbox").press("Space")
+    assert text.inner_text() == f"{manual}Know login."
+
+
 def test_figures_have_the_digits_that_tell_them_apart(machine, task, view):
     write_files(machine.home, {"mine.txt": "Mine."})
     rewards = {SEED: [1, 1], "Mine.": [0.9996, 2699]}
@@ -318,7 +358,12 @@ def test_what_blocks_a_verdict_or_a_cost_is_said(machine, task, view):
     )
     prompts = ("--prompt", "seed", "--prompt", "mine.txt")
     machine.run("eval", task.url, *prompts, "--model", "openai/unheard-of", "--report", "r.html")
-    notes = texts(view(machine.home / "r.html"), ".note")
+    page = view(machine.home / "r.html")
+    notes = texts(page, ".note")
+    assert texts(page, "h1, #scores .badge") == [
+        "Failed rollouts block the verdict on mine.txt",
+        "blocked by failed rollouts",
+    ]
     assert notes[1].startswith("Failed rollouts block the verdict on mine.txt")
     assert "has no known price" in notes[2] and max(map(len, notes)) < 200
 
@@ -327,6 +372,8 @@ def test_what_blocks_a_verdict_or_a_cost_is_said(machine, task, view):
     page = view(machine.home / "capped.html")
     assert {outcome for outcome, _ in listed(page)} == {"Missed", "Passed", "Not run"}
     assert "error" not in texts(page, ".reward")
+    ran = sum(map(int, texts(page, "#outcomes :is(.missed, .passed) span")))
+    assert texts(page, ".totals dd")[1:3] == [f"{ran} of 40", "0"]
 
 
 @pytest.mark.parametrize("stop", ["pause", "cancel"])
@@ -360,7 +407,6 @@ def test_on_a_phone_each_of_many_prompts_opens_at_a_tap(machine, task, model, br
         assert fits(page)
 
 
-@pytest.mark.on("local")
 def test_the_report_of_a_deployments_session(site, model, view):
     site.env |= model.env
     flags = ("--secret", "OPENAI_API_KEY", "--base-url", model.url, "--generations", "1", "--seeds", "0-7")

@@ -105,6 +105,30 @@ def test_a_prompt_that_mostly_fails_is_neither_the_best_nor_the_cheapest(machine
     assert marks == [(False, False), (True, True)]
 
 
+def test_a_change_names_its_rows_and_wide_letters_keep_the_columns(machine, task):
+    write_files(machine.home, {"短い.txt": SEED + " "})
+    task.fails = lambda request: (
+        request["candidate"]["system"] == SEED and request["task"]["task_id"] == "test:0"
+    )
+    heading, _, later = machine.run("eval", task.url, *prompts("seed", "短い.txt")).stdout.splitlines()
+    assert later.endswith("(rows: 11)")
+    assert later.index("openai/") + len("短い") == heading.index("MODEL")
+
+
+def test_a_row_that_the_cost_limit_kept_from_one_line_does_not_choose_the_best(evaluate, task):
+    # In the order sent, the seed prompt scores 0.5, the other 0.6, and the seed prompt 1 on a second row.
+    task.score = lambda request, number: ((0.5, 0.6, 1)[len(task.requests) - 1], "")
+    limit = ("--max-cost", "0.035", "--price", "gpt-4o-mini=1000,1000", "--concurrency", "1")
+    results = evaluate(task.url, *prompts("seed", "same.txt"), *limit)
+    assert [(each["rows"], each["is_best"]) for each in results] == [(2, False), (1, True)]
+
+
+def test_an_evaluation_is_not_taken_for_a_search(machine, task):
+    found = json.loads(machine.run("eval", task.url, "--seeds", "0", "--json").stdout)
+    done = machine.run("session", "results", found["evaluation_id"], "--out", "best.txt")
+    assert (done.returncode, "is an evaluation" in done.stderr) == (6, True)
+
+
 def test_repeats_of_a_row_count_as_one_row(evaluate, task):
     chosen = ("--split", "train", "--seeds", "1-3", "--repeats", "10")
     seed, best = evaluate(task.url, *prompts("seed", "best.txt"), *chosen)

@@ -48,7 +48,7 @@ def test_status_gives_the_dollars_of_rollouts_and_of_sessions(machine, model, tm
     flags = ("--no-check", "--secret", "OPENAI_API_KEY", "--secret", "OPENAI_BASE_URL")
     deployed = machine.deploy(task, *flags, "--model", "acme/m", "--price", "m=100000,0")  # 20 cents a call
     deployed.rollout(task={"task_id": "test:0"}, candidate={"system": ""})
-    machine.run("eval", deployed.name, "--seeds", "0-1")
+    assert f"revision {deployed.revision}" in machine.run("eval", deployed.name, "--seeds", "0-1").stderr
     shown = machine.run("status", deployed.name).stdout
     assert re.search(r"Dollars +\$0\.60 ", shown) and "1, with dollars in all: $0.40" in shown
 
@@ -60,7 +60,8 @@ def test_the_terminal_shows_what_changed_and_no_long_unchanged_text(machine, sta
     ).served() as task:
         won = start(task, gepa={"generations": 1})
         won.wait()
-    shown = machine.run("session", "results", won.session_id).stdout
+    shown = machine.run("session", "watch", won.session_id).stdout
+    assert "Generation 1: best reward 1 on 8 rows" in shown
     assert re.search(r"characters \.\.\.\].*Know refund\.\s*{\+.*Know \w+\.\+}", shown, re.DOTALL)
     assert f"user (unchanged, {len(manual):,} characters)" in shown and "Rule 100" not in shown
 
@@ -80,7 +81,12 @@ def test_the_winner_outlasts_a_redeploy_and_a_colleagues_down(site, model, tmp_p
     assert session(site, "status", name)["session_id"] == pending != won_id
     assert session(site, "results", name) == won
     assert scored_prompt(site, name, name) == best
-    if site.platform != "local":  # Out of reach, the name may stand for a later session than our copy.
+    if site.platform == "local":
+        site.run("rollouts", name, "export", "--session", name, "--out", "a new folder/won.jsonl")
+        assert (
+            len((site.home / "a new folder/won.jsonl").read_text().splitlines()) == won["usage"]["rollouts"]
+        )
+    else:  # Out of reach, the name may stand for a later session than our copy.
         signed_out = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "MODAL_TOKEN_ID"), "")
         assert site.run("session", "results", name, env=signed_out).returncode == 4
         assert session(site, "results", won_id, env=signed_out) == won

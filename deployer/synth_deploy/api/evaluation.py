@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ class Evaluation:
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
+        self._ran_at = datetime.now(UTC).isoformat()
 
     def __repr__(self) -> str:
         return f"<Evaluation {self._findings.evaluation_id} of {self._findings.task}>"
@@ -52,7 +54,7 @@ class Evaluation:
         from synth_deploy.report.of_evaluation import evaluation_report
         from synth_deploy.report.page.writing import write_report
 
-        return write_report(Path(path), evaluation_report(self._findings))
+        return write_report(Path(path), evaluation_report(self._findings, self._ran_at))
 
 
 def evaluate(

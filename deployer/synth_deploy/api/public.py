@@ -159,6 +159,7 @@ def optimize(*, on: str = "local", fresh: bool = False, quiet: bool = False, **s
     from synth_deploy.runtime.slot.scripts.here import UNDER_COMMAND_VARIABLE, replace_search
     from synth_deploy.runtime.slot.scripts.search import never_reached
     from synth_deploy.search.costs.spending import cost_text
+    from synth_deploy.search.results import generation_text
 
     if os.environ.get(UNDER_COMMAND_VARIABLE):
         return
@@ -173,7 +174,7 @@ def optimize(*, on: str = "local", fresh: bool = False, quiet: bool = False, **s
     def follow(session: "Session") -> None:
         for event in session.stream(through_pauses=False):
             if event["event"] == "generation_complete":
-                reporter.note(f"Generation {event['generation']}: best reward {event['best_reward']:.3g}")
+                reporter.note(generation_text(event))
 
     def run_session(digest: str) -> dict[str, Any]:
         atexit.unregister(warn)

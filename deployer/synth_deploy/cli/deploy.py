@@ -16,7 +16,6 @@ from synth_deploy.cli.flags import Json, ScriptArguments, Task
 from synth_deploy.cli.optimize.session_view import watch_session
 from synth_deploy.cli.output import (
     TerminalReporter,
-    count_text,
     mark,
     print_error,
     print_fields,
@@ -30,6 +29,7 @@ from synth_deploy.common.errors import PlatformError, SessionError, SynthDeployE
 from synth_deploy.common.process import Terminated
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.common.retries import Tries
+from synth_deploy.common.wording import count_text
 
 if TYPE_CHECKING:
     from synth_deploy.api.watching import Watch

@@ -9,9 +9,9 @@ import typer
 from synth_deploy.cli.flags import Account, Json, Name, On
 from synth_deploy.cli.output import (
     TerminalReporter,
-    count_text,
     print_fields,
     print_json,
+    print_result,
     print_table,
     printable,
     say,
@@ -20,6 +20,7 @@ from synth_deploy.cli.output import (
     time_text,
 )
 from synth_deploy.common.errors import UsageError
+from synth_deploy.common.wording import count_text
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -36,8 +37,7 @@ def ls(on: On = None, as_json: Json = False, *, account: Account) -> None:
     elif entries:
         columns = ("name", "platform", "state", "revision", "url")
         print_table(
-            [each.upper() for each in columns],
-            ([entry[each] or "-" for each in columns] for entry in entries),
+            [each.upper() for each in columns], ([entry[each] for each in columns] for entry in entries)
         )
     else:
         say(stdout(), f"No deployments on {' or '.join(found.answers)}.")
@@ -59,8 +59,8 @@ def status(name: Name, on: On = None, as_json: Json = False, *, account: Account
         return print_json(facts)
     health = ("healthy", "green") if facts["healthy"] else (f"not healthy ({facts['problem']})", "red")
     say(stdout(), (name, "bold"), f" on {facts['platform']} is ", health)
-    fields = [(label, value) for label, value in _status_fields(facts).items() if value]
-    return print_fields(fields + [("Model", _describe_model(each)) for each in facts["models"]])
+    models = [("Model", _describe_model(each)) for each in facts["models"]]
+    return print_fields([*_status_fields(facts).items(), *models])
 
 
 def _describe_model(usage: dict[str, Any]) -> str:
@@ -191,7 +191,7 @@ def token(
                 deployment.rotate_token()
         text = deployment.token
         answer = {"url": deployment.url, "token": text}
-    _print_result(as_json, {"name": name, "platform": deployment.platform.name, **answer}, text)
+    print_result(as_json, {"name": name, "platform": deployment.platform.name, **answer}, text)
 
 
 def rollback(
@@ -225,7 +225,7 @@ def rollback(
         previous = deployment.record().current
         current = deployment.rollback(revision)
     answer = {"name": name, "platform": deployment.platform.name, "revision": current, "previous": previous}
-    _print_result(as_json, answer, f"{name} serves revision {current}, in place of {previous}.")
+    print_result(as_json, answer, f"{name} serves revision {current}, in place of {previous}.")
 
 
 def down(
@@ -244,17 +244,10 @@ def down(
     reporter = TerminalReporter()
     resources = platform.resources(name)
     say(stderr(), f"This removes from {platform.name}:", *(f"\n  {each}" for each in resources))
+    say(stderr(), "Its sessions are saved on this machine first, and any that is running is cancelled.")
     if not (yes or reporter.confirm(f"Remove {name}?")):
         raise UsageError("Nothing was removed.", hint="To remove it without being asked, add --yes.")
     with reporter.step(f"Removing {name}"):
         saved = remove(platform, name, reporter)
     answer = {"name": name, "platform": platform.name, "removed": resources, "saved": list(map(str, saved))}
-    _print_result(as_json, answer, f"Removed {name} from {platform.name}.")
-
-
-def _print_result(as_json: bool, answer: object, text: str) -> None:
-    """Print `answer` as JSON, or else `text`."""
-    if as_json:
-        print_json(answer)
-    else:
-        say(stdout(), text)
+    print_result(as_json, answer, f"Removed {name} from {platform.name}.")

@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -66,26 +66,34 @@ def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
 
 
-def print_fields(fields: Sequence[tuple[str, object]], console: Console | None = None) -> None:
-    """Print labelled values in two aligned columns."""
-    width = max(len(label) for label, _ in fields)
-    for label, value in fields:
+def print_result(as_json: bool, answer: object, text: str) -> None:
+    """Print `answer` as JSON, or else `text`."""
+    if as_json:
+        print_json(answer)
+    else:
+        say(stdout(), text)
+
+
+def print_fields(fields: Iterable[tuple[str, object]], console: Console | None = None) -> None:
+    """Print labelled values in two aligned columns. A value that is None or empty gets no line."""
+    shown = [(label, value) for label, value in fields if value not in (None, "", [])]
+    width = max((len(label) for label, _ in shown), default=0)
+    for label, value in shown:
         say(console or stdout(), (f"  {label:<{width}}  ", "dim"), str(value))
 
 
 def print_table(
-    headings: Sequence[str], rows: Iterable[Sequence[object]], console: Console | None = None
+    headings: Sequence[str], rows: Iterable[Sequence[str | None]], console: Console | None = None
 ) -> None:
-    """Print aligned columns that are never cut or wrapped, so that ids and URLs can be copied and piped."""
-    cells = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    """Print aligned columns, with a dash for an empty cell. No line wraps, so that ids can be piped."""
+    from rich.cells import cell_len, set_cell_size
 
-    def line(row: Sequence[str]) -> str:
-        return "  ".join(map(str.ljust, row, widths)).rstrip()
-
-    say(console or stdout(), (line(headings), "bold"))
-    for row in cells:
-        print(line(row), file=(console or stdout()).file)
+    cells = [[" ".join(printable(cell or "-").split()) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    heading, *lines = ("  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells)
+    say(console or stdout(), (heading, "bold"))
+    for line in lines:
+        print(line, file=(console or stdout()).file)
 
 
 def print_error(error: SynthDeployError) -> None:
@@ -104,11 +112,6 @@ def size_text(size: float) -> str:
 
 def time_text(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
-
-
-def count_text(count: int, noun: str) -> str:
-    """A count with its noun, such as "1 file" or "2,000 files"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class TerminalReporter(Reporter):
@@ -139,6 +142,21 @@ class TerminalReporter(Reporter):
 
     def detail(self, text: str) -> None:
         self._update_spinner(text)
+
+    @contextmanager
+    def progress(self, total: int) -> Iterator[Callable[[], None]]:
+        """Show a bar on a terminal. Elsewhere, print a line at each tenth."""
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+        def advance() -> None:
+            bar.advance(task)
+            if bar.disable and (done := bar.tasks[0].completed) % max(total // 10, 50) == 0:
+                self.note(f"{done:,} of {total:,} rollouts")
+
+        columns = (BarColumn(), MofNCompleteColumn(), "rollouts", TimeRemainingColumn())
+        with Progress(*columns, console=stderr(), transient=True, disable=not stderr().is_interactive) as bar:
+            task = bar.add_task("", total=total)
+            yield advance
 
     def note(self, text: str) -> None:
         say(stderr(), text, prose=True)

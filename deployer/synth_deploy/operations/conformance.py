@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import httpx
 
+from synth_deploy.common.wording import shortened
 from synth_deploy.contract.client import TaskClient, TaskError, UnreachableError, rollout_route
 from synth_deploy.contract.json_values import Json, section
 from synth_deploy.contract.rollouts import rollout_request, task_name
@@ -38,7 +39,7 @@ def check_url(url: str, token: str | None, settings: Settings) -> Iterator[Findi
         hint = (
             "Check the URL, and that its server is up." if isinstance(error, UnreachableError) else error.hint
         )
-        yield Finding(False, f"{error.message} {error.detail[:300]}".strip(), hint)
+        yield Finding(False, f"{error.message} {shortened(error.detail)}".strip(), hint)
 
 
 class _Visit:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from synth_deploy.common.errors import UsageError
+from synth_deploy.common.wording import shortened
 from synth_deploy.contract.client import TaskClient, TaskError
 from synth_deploy.contract.model_calls import USAGE_COUNTS
 from synth_deploy.deploying.deployment import BaseDeployment
@@ -66,7 +67,7 @@ def _problem(deployment: BaseDeployment) -> str | None:
         with TaskClient(deployment.url, deployment.token, patience=2, timeout=_HEALTH_SECONDS) as client:
             client.read("/metadata")  # Unlike /health, it also proves the token and the deployment's record.
     except TaskError as error:
-        return f"{error.message} {error.detail[:200]}".strip()
+        return f"{error.message} {shortened(error.detail)}".strip()
     return None
 
 

@@ -1,15 +1,15 @@
 """What a report says. Sessions and evaluations both fill in this one shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
+from synth_deploy.common.wording import mean_text
 from synth_deploy.contract.json_values import Json
 from synth_deploy.search.costs.spending import dollars_text
-from synth_deploy.search.journal import Score
+from synth_deploy.search.journal import Details, Score
 from synth_deploy.search.shapes import Candidate
-from synth_deploy.search.statistics import figure
 
 Tone = Literal["good", "bad", "plain"]
 
@@ -111,15 +111,15 @@ class Report:
     chart: Chart | None = None
 
     @property
+    def prompts_by_id(self) -> dict[str, ReportedPrompt]:
+        return {each.id: each for each in (*self.prompts, *self.steps, *self.other_prompts)}
+
+    @property
     def labels(self) -> list[str]:
         """What heads each line's column: its name or, if the names would not fit, its number."""
         names = [line.name for line in self.lines]
         fit = len(names) <= 3 and all(len(name) <= 12 for name in names)
         return names if fit else [f"#{number}" for number in range(1, len(names) + 1)]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def moment(written: str) -> str:
@@ -131,8 +131,17 @@ def mean_fact(name: str, value: float | None, rows: int, all_rows: int) -> str:
     """Write an objective's mean for a line, with its own count of rows where that is not the line's."""
     if name == "dollars":
         return "cost unknown" if value is None else f"{dollars_text(value)} a row"
-    written = f"{name} {'unknown' if value is None else figure(value)}"
-    return written if rows == all_rows else f"{written} on {counted(rows, 'row')}"
+    return f"{name} {mean_text(value, None if rows == all_rows else rows)}"
+
+
+def feedback_of(score: Score, details: Details, fields: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield what the task said of a rollout, by heading, less the row's `fields`, which the page shows."""
+    if score.reward is None:
+        yield "Error", score.error
+    quoted = {f"{name}: {text}" for name, text in fields.items()}
+    for heading, text in reversed(details.feedback.items()):
+        if rest := "\n".join(line for line in text.split("\n") if line not in quoted):
+            yield heading, rest.removeprefix(f"{heading.lower()}: ")
 
 
 def why_cost_is_unknown(*, has_tokens: bool) -> str:

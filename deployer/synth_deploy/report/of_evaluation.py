@@ -1,9 +1,9 @@
 """The report of an evaluation."""
 
-import time
 from collections import Counter
 from collections.abc import Sequence
 
+from synth_deploy.common.wording import count_text, figure
 from synth_deploy.report.content import (
     Estimate,
     Line,
@@ -11,40 +11,48 @@ from synth_deploy.report.content import (
     ReportedPrompt,
     Row,
     Tone,
-    counted,
     mean_fact,
     moment,
     why_cost_is_unknown,
 )
-from synth_deploy.runtime.rollouts.outcomes import timestamp
 from synth_deploy.search.costs.prices import total
 from synth_deploy.search.costs.spending import dollars_text
-from synth_deploy.search.findings import Findings, Result, dollars_for_a_rollout, recommendation, result_name
-from synth_deploy.search.statistics import figure
+from synth_deploy.search.findings import (
+    BLOCKED,
+    NOT_RUN,
+    Findings,
+    Result,
+    dollars_for_a_rollout,
+    recommendation,
+    result_name,
+    verdict_text,
+)
+from synth_deploy.search.journal import candidate_id
 
 _TONES: dict[str, Tone] = {"worse": "bad", "better": "good"}
 _SENTENCES = {
     "better": "{} is better than {}",
     "worse": "{} is worse than {}",
     "no real difference": "No real difference between {1} and {0}",
+    BLOCKED: "Failed rollouts block the verdict on {}",
     "not measured": "{} could not be compared with {}",
 }
 
 
-def evaluation_report(findings: Findings) -> Report:
-    """Gather what an evaluation's report shows."""
-    results, amounts = findings.results, [each["dollars"] for each in findings.results]
+def evaluation_report(findings: Findings, ran_at: str) -> Report:
+    """Gather what an evaluation's report shows. `ran_at` is in ISO 8601."""
+    results = findings.results
     lines = [_line(each, results) for each in results]
     headline, tone = _headline(lines)
     repeats = results[0]["rollouts"] // max(len(findings.inputs), 1)
-    rows = counted(len(findings.inputs), f"{findings.split!r} row")
+    rows = count_text(len(findings.inputs), f"{findings.split!r} row")
     unknown_costs = (
         why_cost_is_unknown(has_tokens=bool(each["tokens"])) for each in results if each["dollars"] is None
     )
     revisions = dict.fromkeys(f"revision {each}" for result in results for each in result["revisions"])
     return Report(
         task=findings.task,
-        about=["Evaluation", findings.evaluation_id, *revisions, moment(timestamp(time.time()))],
+        about=["Evaluation", findings.evaluation_id, *revisions, moment(ran_at)],
         headline=headline,
         tone=tone,
         summary=recommendation(results),
@@ -56,12 +64,7 @@ def evaluation_report(findings: Findings) -> Report:
             for row, content in findings.inputs.items()
         ],
         prompts=_prompts(results),
-        totals={
-            "Cost": dollars_text(total(amounts), any(each["estimated"] for each in results)),
-            "Rollouts": f"{sum(each['rollouts'] for each in results):,}",
-            "Without a result": f"{sum(each['failed_rollouts'] for each in results):,}",
-            "Tokens": f"{sum(each['tokens'] for each in results):,}",
-        },
+        totals=_totals(findings),
         costs=[
             {
                 "Prompt": line.name,
@@ -72,6 +75,21 @@ def evaluation_report(findings: Findings) -> Report:
             for line, each in zip(lines, results, strict=True)
         ],
     )
+
+
+def _totals(findings: Findings) -> dict[str, str]:
+    """Add up what was spent. Lines with the same prompt and model share their rollouts, and count once."""
+    lines = {(candidate_id(each["candidate"]), each["model"]): n for n, each in enumerate(findings.results)}
+    results = [findings.results[n] for n in lines.values()]
+    asked = [each for n in lines.values() for repeats in findings.rollouts[n].values() for each in repeats]
+    ran = [each for each in asked if each is not NOT_RUN]
+    dollars = total(each["dollars"] for each in results)
+    return {
+        "Cost": dollars_text(dollars, any(each["estimated"] for each in results)),
+        "Rollouts": f"{len(ran):,}" + (f" of {len(asked):,}" if len(ran) < len(asked) else ""),
+        "Without a result": f"{sum(each.reward is None for each in ran):,}",
+        "Tokens": f"{sum(each.tokens for each in ran):,}",
+    }
 
 
 def _line(result: Result, results: Sequence[Result]) -> Line:
@@ -85,12 +103,14 @@ def _line(result: Result, results: Sequence[Result]) -> Line:
     ]
     cost = mean_fact("dollars", dollars_for_a_rollout(result), result["rows"], result["rows"])
     reward, change = result["reward"], result["change"]
+    is_on_fewer = change is not None and result["change_rows"] != result["rows"]
+    compared = [f"compared on {result['change_rows']:,}"] if is_on_fewer else []
     return Line(
         name,
         reward=None if reward is None else Estimate(reward, result["interval"]),
-        facts=[*unsaid, counted(result["rows"], "row"), *failed, *objectives, cost],
+        facts=[*unsaid, count_text(result["rows"], "row"), *failed, *compared, *objectives, cost],
         change=None if change is None else Estimate(change, result["change_interval"]),
-        verdict=result["verdict"],
+        verdict=verdict_text(result),
         tone=_TONES.get(result["verdict"], "plain"),
     )
 

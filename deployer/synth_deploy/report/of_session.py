@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Literal
 
 from synth_deploy.common.errors import SessionError
+from synth_deploy.common.wording import count_text, mean_text, signed
 from synth_deploy.report.content import (
     Chart,
     Estimate,
@@ -16,20 +17,21 @@ from synth_deploy.report.content import (
     ReportedPrompt,
     Row,
     Tone,
-    counted,
+    feedback_of,
     mean_fact,
     moment,
     why_cost_is_unknown,
 )
 from synth_deploy.search.costs.spending import cost_text, dollars_text
 from synth_deploy.search.excerpts import cut, field_texts
+from synth_deploy.search.findings import BLOCKED
 from synth_deploy.search.journal import JournalReader, candidate_id, rollout_key
 from synth_deploy.search.plan import Plan
 from synth_deploy.search.prompts import Prompts, ScoredPrompt
 from synth_deploy.search.results import curve, texts
 from synth_deploy.search.rows import row_content
-from synth_deploy.search.shapes import Candidate, Comparison, Results, SessionUsage, Status
-from synth_deploy.search.statistics import figure, mean_interval, paired_test, signed
+from synth_deploy.search.shapes import Candidate, Comparison, Results, RowRewards, SessionUsage, Status
+from synth_deploy.search.statistics import mean_interval, paired_test
 
 _NAMES = ("Seed prompt", "Best prompt")
 _FAILURES_SHOWN, _FAILURE_CHARACTERS = 10, 300
@@ -67,7 +69,7 @@ def session_report(status: Status, results: Results, journal: JournalReader | No
         if heldout
         else "The best prompt has not been compared with the seed prompt on held-out rows.",
         notes=notes,
-        scored_on=counted(measured["rows"], "held-out row") if measured else "the training rows",
+        scored_on=count_text(measured["rows"], "held-out row") if measured else "the training rows",
         lines=(_heldout_lines(measured, tone) if measured else _training_lines(results))[: len(compared)],
         rows=list(_rows(results, journal, [*compared.values()])) if journal else [],
         prompts=[
@@ -98,10 +100,7 @@ def _headline(status: Status, heldout: Comparison | None) -> tuple[str, Tone]:
 
 def _heldout_lines(heldout: Comparison, tone: Tone) -> list[Line]:
     """Make the lines that compare the seed prompt with the best one on the held-out rows."""
-    both = [(each["seed_reward"], each["best_reward"]) for each in heldout["by_row"]]
-    before, after = zip(
-        *((old, new) for old, new in both if old is not None and new is not None), strict=True
-    )
+    before, after = _shared_rewards(heldout["by_row"])
     return [
         Line(
             "Seed prompt",
@@ -117,16 +116,22 @@ def _heldout_lines(heldout: Comparison, tone: Tone) -> list[Line]:
             verdict={
                 "good": "better",
                 "bad": "worse",
-                "plain": "blocked by failed rollouts" if heldout["interval"][0] > 0 else "no real difference",
+                "plain": BLOCKED if heldout["interval"][0] > 0 else "no real difference",
             }[tone],
             tone=tone,
         ),
     ]
 
 
+def _shared_rewards(rows: Sequence[RowRewards]) -> list[Sequence[float]]:
+    """Return the seed prompt's rewards and the best one's, on the rows where both have one, if any."""
+    pairs = ((each["seed_reward"], each["best_reward"]) for each in rows)
+    return list(zip(*(pair for pair in pairs if None not in pair), strict=True))
+
+
 def _objective_facts(heldout: Comparison, side: Literal["seed", "best"]) -> list[str]:
     """Write one prompt's rows, and its objectives and cost by row."""
-    facts = [counted(heldout["rows"], "row")]
+    facts = [count_text(heldout["rows"], "row")]
     for name, each in heldout.get("objectives", {}).items():
         rows = each["seed_rows"] if side == "seed" else each["best_rows"]
         if name not in ("seconds", "prompt_chars"):
@@ -136,18 +141,20 @@ def _objective_facts(heldout: Comparison, side: Literal["seed", "best"]) -> list
 
 def _training_lines(results: Results) -> list[Line]:
     """Compare the prompts on the training rows that both have run on. An interval would mislead there."""
-    rewards = [(each["seed_reward"], each["best_reward"]) for each in results.get("train", [])]
-    if shared := [(old, new) for old, new in rewards if old is not None and new is not None]:
-        facts = [counted(len(shared), "row")]
-        means = map(fmean, zip(*shared, strict=True))
-        return [Line(name, Estimate(mean), facts) for name, mean in zip(_NAMES, means, strict=True)]
+    if shared := _shared_rewards(results.get("train", [])):
+        return [
+            Line(name, Estimate(fmean(rewards)), [count_text(len(rewards), "row")])
+            for name, rewards in zip(_NAMES, shared, strict=True)
+        ]
     rows = {each["candidate_id"]: each["rows"] for each in results.get("prompts", [])}
     lines = []
     for name, prompt in zip(_NAMES, (results.get("seed_prompt"), results["best_prompt"]), strict=True):
         if prompt:
             own = rows.get(candidate_id(texts(prompt)))
             lines.append(
-                Line(name, Estimate(prompt["reward"]), [f"{counted(own, 'row')} of its own"] if own else [])
+                Line(
+                    name, Estimate(prompt["reward"]), [f"{count_text(own, 'row')} of its own"] if own else []
+                )
             )
     return lines
 
@@ -219,13 +226,11 @@ class _Story:
         """Describe a prompt by its own score, and by its change from its parent."""
         facts = []
         if prompt.mean is not None:
-            facts.append(
-                f"{figure(prompt.mean)} on {counted(len(prompt.scores) - len(prompt.failures), 'row')}"
-            )
+            facts.append(mean_text(prompt.mean, len(prompt.scores) - len(prompt.failures)))
         if (parent := self._parent(prompt)) and (test := paired_test(parent.rewards, prompt.rewards)):
             facts.append(f"{signed(test.gain)} over its parent on the {test.rows:,} that both ran on")
         if prompt.failures:
-            facts.append(f"{counted(len(prompt.failures), 'row')} without a result")
+            facts.append(f"{count_text(len(prompt.failures), 'row')} without a result")
         if prompt.origin.generation:
             facts.append(f"generation {prompt.origin.generation}")
         name = f"Prompt {self._numbers[prompt]}" if self._numbers[prompt] else "Seed prompt"
@@ -236,8 +241,8 @@ class _Story:
         scores = parent.scores if (parent := self._parent(prompt)) else {}
         failures = []
         for row in [row for row in prompt.origin.failures if row in scores][:_FAILURES_SHOWN]:
-            fields = field_texts(row_content(self._rows[row]), _FAILURE_CHARACTERS)
-            said = scores[row].cause or " ".join(reversed(scores[row].details().feedback.values()))
+            score, fields = scores[row], field_texts(row_content(self._rows[row]), _FAILURE_CHARACTERS)
+            said = score.cause or " ".join(text for _, text in feedback_of(score, score.details(), fields))
             failures.append(Failure(row, " · ".join(fields.values()), cut(said, _FAILURE_CHARACTERS)))
         return failures
 

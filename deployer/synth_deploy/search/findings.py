@@ -9,6 +9,7 @@ from synth_deploy.search.journal import Score
 from synth_deploy.search.shapes import Candidate
 
 Verdict = Literal["baseline", "better", "worse", "no real difference", "not measured"]
+BLOCKED = "blocked by failed rollouts"
 NOT_RUN = Score(None, "It was not run: the cost limit was reached.")
 Scores = dict[str, list[Score]]
 """By row, one for each repeat."""
@@ -47,6 +48,7 @@ class Result(TypedDict):
     change: float | None
     """The mean change from the first result, on the rows where both have one."""
     change_interval: list[float] | None
+    change_rows: int
     is_best: bool
     """Whether it has the highest reward of several results."""
     is_cheapest: bool
@@ -76,6 +78,14 @@ def dollars_for_a_rollout(result: Result) -> float | None:
     """Return a result's cost divided by its rollouts that have a reward, or None if that is unknown."""
     scored = result["rollouts"] - result["failed_rollouts"]
     return result["dollars"] / scored if result["dollars"] is not None and scored else None
+
+
+def verdict_text(result: Result) -> str:
+    """Write a result's verdict. Where its interval is clear of zero and that is no verdict, say why."""
+    low, high = result["change_interval"] or (0, 0)
+    return (
+        BLOCKED if result["verdict"] == "no real difference" and not low <= 0 <= high else result["verdict"]
+    )
 
 
 def result_name(result: Result, results: Sequence[Result]) -> str:

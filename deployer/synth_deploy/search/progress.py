@@ -10,7 +10,7 @@ from synth_deploy.search.journal import Choice, Generation, Journal, JournalRead
 from synth_deploy.search.plan import Plan
 from synth_deploy.search.prompts import Prompts, ScoredPrompt
 from synth_deploy.search.scores import unread_objective_notes
-from synth_deploy.search.selection import Selection, estimated_gains
+from synth_deploy.search.selection import Selection, estimated_gains, rows_with
 from synth_deploy.search.shapes import FrontPrompt, Prompt, SessionUsage, TriedPrompt
 from synth_deploy.search.verdict import row_rewards
 
@@ -54,6 +54,7 @@ class Progress:
         event = {
             "generation": ended.number,
             "best_reward": ended.best_reward,
+            "best_rows": len(best.scores) - len(best.failures),
             "total_generations": self._plan.generations,
         }
         self._journal.announce("generation_complete", event, self.results(best, ended), ended.number)
@@ -73,7 +74,8 @@ class Progress:
                 FrontPrompt(
                     **_summary(each, gains[each]),
                     candidate=each.candidate,
-                    objectives=self._selection.measures(each),
+                    objectives=(means := self._selection.measures(each)),
+                    objective_rows={name: rows_with(each, name) for name in means},
                 )
                 for each in front
             ],

@@ -128,6 +128,8 @@ class FrontPrompt(TriedPrompt):
 
     candidate: Candidate
     objectives: dict[str, float | None]
+    objective_rows: dict[str, int]
+    """The rows that each of those means covers."""
 
 
 class ModelCost(TypedDict):

@@ -116,23 +116,3 @@ def _t_quantile(degrees: int) -> float:
         (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
     )
     return z + sum(term / math.pow(degrees, power) for power, term in enumerate(terms, 1))
-
-
-def figure(value: float, *others: float) -> str:
-    """Write a number for people: three digits, or as many as it takes to tell it from `others` and from 1."""
-
-    def rounded(number: float, digits: int) -> str:
-        return f"{number:,.{max(digits - 4, 0)}f}" if abs(number) >= 999.5 else f"{number:.{digits}g}"
-
-    distinct = [other for other in (*others, 1) if change(other, value)]
-    texts = (
-        rounded(value, digits)
-        for digits in range(3, 13)
-        if all(rounded(value, digits) != rounded(other, digits) for other in distinct)
-    )
-    return next(texts, repr(value))
-
-
-def signed(change: float) -> str:
-    """Write a change for people, with its sign."""
-    return f"{change:+,.0f}" if abs(change) >= 99.5 else f"{change:+.2g}"

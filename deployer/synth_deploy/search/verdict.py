@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from synth_deploy.common.wording import count_text, figure
 from synth_deploy.contract.client import TaskClient
 from synth_deploy.search.journal import Score, TaskSnapshot, revisions_of, rollout_key
 from synth_deploy.search.plan import Plan
@@ -10,7 +11,7 @@ from synth_deploy.search.rollouts import RolloutRunner
 from synth_deploy.search.rows import Splits, identities, shuffled
 from synth_deploy.search.selection import COSTS, Selection, rows_with, task_objectives
 from synth_deploy.search.shapes import Candidate, Comparison, ObjectiveChange, RequirementResult, RowRewards
-from synth_deploy.search.statistics import PairedTest, Rewards, figure, paired_test
+from synth_deploy.search.statistics import PairedTest, Rewards, paired_test
 
 
 def score_heldout(
@@ -146,7 +147,7 @@ def _from_to(test: PairedTest) -> str:
 
 def _summary(test: PairedTest, split: str, *, unchanged: bool) -> str:
     """Write the verdict as a sentence."""
-    rows = f"{test.rows} held-out {split!r} row{'s' * (test.rows != 1)}"
+    rows = count_text(test.rows, f"held-out {split!r} row")
     change = "{}, 95% interval {} to {}".format(
         *(f"{'+' * (each >= 0)}{figure(each)}" for each in (test.gain, test.low, test.high))
     )

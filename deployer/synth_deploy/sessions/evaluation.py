@@ -136,24 +136,23 @@ def _table(rollouts: RolloutList, scores: list[Scores], prices: PriceList) -> li
         _summarize(line, scores[index], scores[0] if index else None, prices)
         for index, line in enumerate(rollouts.lines)
     ]
-    scored = [
-        (result, _row_rewards(own)) for result, own in zip(results, scores, strict=True) if result["rows"]
-    ]
+    # Where --max-cost let one line run on a row and not another, that row must not decide between them.
+    ran = [row for row in rollouts.rows if all(own[row][0] is not NOT_RUN for own in scores)]
+    shared = [_row_rewards({row: own[row] for row in ran}) for own in scores]
+    failures = [[*rewards.values()].count(None) for rewards in shared]
+    scored = [line for line, count in enumerate(failures) if count < len(ran)]
     if len(scored) < 2:
         return results
     # A line cannot come first by failing on hard rows: those count as the lowest reward seen.
-    lowest = min(each for _, rewards in scored for each in rewards.values() if each is not None)
-    filled = [
-        (result, {row: lowest if each is None else each for row, each in rewards.items()})
-        for result, rewards in scored
-    ]
-    best, best_rewards = max(filled, key=lambda pair: (fmean(pair[1].values()), pair[0]["rows"]))
-    best["is_best"] = True
+    lowest = min(each for rewards in shared for each in rewards.values() if each is not None)
+    filled = [{row: lowest if each is None else each for row, each in own.items()} for own in shared]
+    top = max(scored, key=lambda line: (fmean(filled[line].values()), -failures[line]))
+    (best := results[top])["is_best"] = True
     no_worse = [
-        result
-        for result, rewards in filled
-        if (test := paired_test(best_rewards, rewards)) and test.high >= 0
-        if result["failed_rows"] <= best["failed_rows"]
+        results[line]
+        for line in scored
+        if (test := paired_test(filled[top], filled[line])) and test.high >= 0
+        if failures[line] <= failures[top]
     ]
     if all(each["dollars"] is not None for each in no_worse):
         min([best, *no_worse], key=lambda each: dollars_for_a_rollout(each) or 0)["is_cheapest"] = True
@@ -186,6 +185,7 @@ def _summarize(line: Line, scores: Scores, baseline: Scores | None, prices: Pric
         "verdict": _verdict(test) if baseline else "baseline",
         "change": test.gain if test else None,
         "change_interval": [test.low, test.high] if test else None,
+        "change_rows": test.rows if test else 0,
         "is_best": False,
         "is_cheapest": False,
         "revisions": revisions_of(rollouts),

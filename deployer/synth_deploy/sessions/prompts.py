@@ -9,7 +9,6 @@ import json
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import tomlkit
@@ -154,8 +153,6 @@ def write_prompt(path: Path, candidate: Candidate, dspy_state: Json | None = Non
                 f"The prompt has characters that {path.name} would not keep, such as a carriage return.",
                 hint=f"Write it to {path.with_suffix('.json')}.",
             )
-    with suppress(OSError):  # Then the file cannot be written either, and that error names it.
-        path.parent.mkdir(parents=True, exist_ok=True)
     with private_file(path) as file:
         file.write(content)
 

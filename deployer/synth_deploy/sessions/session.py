@@ -102,7 +102,8 @@ class Session:
         )
         if record and journal and record.is_evaluation:
             rollouts = RolloutList.read(store.rollout_list(record.id))
-            report = evaluation_report(read_findings(record.request, rollouts, journal, Mask(own_keys())))
+            findings = read_findings(record.request, rollouts, journal, Mask(own_keys()))
+            report = evaluation_report(findings, status["created_at"])
         else:
             report = session_report(status, results, journal)
         return write_report(Path(path), report)

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from synth_deploy.cli.flags import Json, ScriptArguments, given
-from synth_deploy.cli.optimize.evaluation_view import ProgressReporter, show_table
-from synth_deploy.cli.output import print_json, say, stderr
+from synth_deploy.cli.output import TerminalReporter, print_json, say, stderr
 from synth_deploy.common.errors import UsageError
 
 _GATES = "Gates for CI, which exit with 7"
@@ -68,6 +67,7 @@ def evaluate(
     run it again: it pays only for the missing rollouts. A task takes the flags of a deploy.
     """
     from synth_deploy.api.evaluation import Evaluation, open_target
+    from synth_deploy.cli.optimize.evaluation_view import show_evaluation
     from synth_deploy.sessions.evaluating import Options, check_gates, run_evaluation
     from synth_deploy.sessions.prompts import SEED, check_readable
 
@@ -82,7 +82,7 @@ def evaluate(
 
         prepare_place(report)
 
-    reporter = ProgressReporter()
+    reporter = TerminalReporter()
     with open_target(
         target,
         on,
@@ -96,10 +96,10 @@ def evaluate(
         findings = run_evaluation(opened, prompts, options, reporter)
     if as_json:
         print_json({name: getattr(findings, name) for name in ("results", "split", "notes", "evaluation_id")})
+        for note in findings.notes:
+            say(stderr(), (note, "yellow"))
     else:
-        show_table(findings.results)
-    for note in findings.notes:
-        say(stderr(), (note, "yellow"))
+        show_evaluation(findings.results, findings.notes)
     if report:
         say(stderr(), f"Wrote the report to {Evaluation(findings).report(report)}")
     check_gates(findings.results, min_reward, no_worse)

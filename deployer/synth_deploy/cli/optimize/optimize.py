@@ -1,18 +1,12 @@
 """`synth-deploy optimize`."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from synth_deploy.cli.flags import Json, ScriptArguments, Task
-from synth_deploy.cli.optimize.session_view import show_outcome, show_progress
 from synth_deploy.cli.output import TerminalReporter, print_json, say, stderr, stdout
-
-if TYPE_CHECKING:
-    from synth_deploy.sessions.session import Session
 
 
 def optimize(
@@ -34,8 +28,10 @@ def optimize(
     exit status becomes ours. If the command is interrupted, run it again: it pays for no rollout twice.
     """
     from synth_deploy.api.optimizing import Optimization, run_script
+    from synth_deploy.cli.optimize.session_view import show_outcome, show_progress
     from synth_deploy.project.project import TaskReference
     from synth_deploy.sessions.prompts import write_result
+    from synth_deploy.sessions.session import Session
 
     reporter, console = TerminalReporter(), stderr() if as_json else stdout()
     optimization = Optimization(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -19,24 +18,15 @@ from synth_deploy.cli.flags import (
     with_account,
     with_flags,
 )
-from synth_deploy.cli.optimize.evaluation_view import show_table
-from synth_deploy.cli.optimize.session_view import (
-    best_text,
-    show_results,
-    show_status,
-    task_text,
-    watch_session,
-    watch_to_results,
-)
+from synth_deploy.cli.optimize import session_view as view
 from synth_deploy.cli.output import (
     TerminalReporter,
     print_fields,
     print_json,
-    print_table,
+    print_result,
     say,
     stderr,
     stdout,
-    time_text,
 )
 
 if TYPE_CHECKING:
@@ -92,58 +82,38 @@ def create(
     if as_json:
         print_json(session.summary())
     if optimize:
-        watch_to_results(session, as_json)
+        view.watch_to_results(session, as_json)
     elif not as_json:
         say(stdout(), session.session_id)
 
 
 @app.command()
 def ls(as_json: Json = False) -> None:
-    """List the sessions and evaluations of this machine and of every deployment in reach, newest first."""
-    from synth_deploy.search.costs.spending import dollars_text, total_text
+    """List the sessions, and then the evaluations, of this machine and of every deployment in reach."""
     from synth_deploy.sessions.machine import listing
 
-    sessions = listing()
     if as_json:
-        return print_json({"sessions": sessions})
-    if not sessions:
-        return say(stderr(), "There is no session yet. Every deploy registers one.")
-    rows = [
-        (
-            each["session_id"],
-            each["status"],
-            each["algorithm"],
-            task_text(each),
-            ", ".join(each["models"]),
-            best_text(each["progress"]) or "-",
-            each["verdict"] or "-",
-            dollars_text(each["dollars"], each["estimated"]),
-            time_text(datetime.fromisoformat(each["created_at"]).timestamp()),
-        )
-        for each in sessions
-    ]
-    headings = ("SESSION", "STATUS", "ALGORITHM", "TASK", "MODEL", "BEST", "VERDICT", "DOLLARS", "CREATED")
-    print_table(headings, rows)
-    total = total_text([each["dollars"] for each in sessions], any(each["estimated"] for each in sessions))
-    return say(stderr(), f"Total: {total}")
+        print_json({"sessions": listing()})
+    else:
+        view.show_sessions(listing())
 
 
 @app.command()
 def status(which: Which, as_json: Json = False) -> None:
     """Show a session's status and progress."""
-    show_status(_find(which).status(), as_json)
+    view.show_status(_find(which).status(), as_json)
 
 
 @app.command()
 def watch(which: Which, as_json: Json = False) -> None:
     """Follow a session until it stops. With --json, one event a line. Ctrl-C leaves it running."""
-    watch_session(_find(which), as_json=as_json, pause_on_interrupt=False)
+    view.watch_session(_find(which), as_json=as_json, pause_on_interrupt=False)
 
 
 @app.command()
 def pause(which: Which, as_json: Json = False) -> None:
     """Start no more rollouts. Those under way are kept."""
-    show_status(_find(which).pause(), as_json)
+    view.show_status(_find(which).pause(), as_json)
 
 
 @app.command()
@@ -163,17 +133,17 @@ def resume(
     resumed = registration.resume(session, runner, TerminalReporter())
     blocked = resumed["status"] == "pending" and resumed.get("detail")
     if as_json or not (follow or blocked):
-        show_status(resumed, as_json)
+        view.show_status(resumed, as_json)
     if blocked:
         raise unfinished(resumed)
     if follow:
-        watch_to_results(session, as_json)
+        view.watch_to_results(session, as_json)
 
 
 @app.command()
 def cancel(which: Which, as_json: Json = False) -> None:
     """End a session for good, and revoke its URL key."""
-    show_status(_find(which).cancel(), as_json)
+    view.show_status(_find(which).cancel(), as_json)
 
 
 @app.command()
@@ -189,6 +159,7 @@ def results(
     as_json: Json = False,
 ) -> None:
     """Show the best prompt, and how it compares with the seed prompt."""
+    from synth_deploy.cli.optimize.evaluation_view import show_evaluation
     from synth_deploy.sessions.prompts import write_result
 
     found = (session := _find(which, with_results=True)).results()
@@ -197,11 +168,9 @@ def results(
     if as_json:
         print_json(found)
     elif lines := dict(found).get("results"):  # An evaluation's
-        show_table(cast("list[Result]", lines))
-        for note in found.get("notes", []):
-            say(stderr(), (note, "yellow"))
+        show_evaluation(cast("list[Result]", lines), found.get("notes", []))
     else:
-        show_results(found, stdout())
+        view.show_results(found, stdout())
     if out:
         say(stderr(), f"Wrote {candidate or 'the best prompt'} to {out}.")
 
@@ -215,10 +184,7 @@ def report(
     """Write the results as one self-contained HTML page."""
     session = _find(which, with_results=True)
     path = session.report(out or Path(f"{session.session_id}.html").name)
-    if as_json:
-        print_json({"session_id": session.session_id, "path": str(path.absolute())})
-    else:
-        say(stdout(), str(path))
+    print_result(as_json, {"session_id": session.session_id, "path": str(path.absolute())}, str(path))
 
 
 @app.command()

@@ -8,22 +8,62 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from typing import TYPE_CHECKING
 
-from synth_deploy.cli.output import print_fields, print_json, print_table, printable, say, stderr, stdout
+from synth_deploy.cli.output import (
+    print_fields,
+    print_json,
+    print_table,
+    printable,
+    say,
+    stderr,
+    stdout,
+    time_text,
+)
 from synth_deploy.common.errors import SessionError
+from synth_deploy.common.process import Terminated
+from synth_deploy.common.wording import LONG_CHARACTERS, figure, mean_text, shortened
+from synth_deploy.report.page.diffs import differences
+from synth_deploy.search.results import curve, generation_text, texts, training_rows
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
-    from synth_deploy.search.shapes import Event, ObjectiveChange, Progress, Results, SessionUsage, Status
+    from synth_deploy.search.shapes import Event, FrontPrompt, Progress, Results, SessionUsage, Status
     from synth_deploy.sessions.session import Session
 
 _BARS = "▁▂▃▄▅▆▇█"
 _LOOK_SECONDS = 1
 _LAST_EVENTS_SECONDS = 10
 _PROMPT_LINES = 12
-_LONG_CHARACTERS = 400
+_MOST_BARS = 60
+
+
+def show_sessions(sessions: list[Status]) -> None:
+    """Print a line for each session or evaluation, and their total cost."""
+    from synth_deploy.search.costs.spending import dollars_text, total_text
+
+    if not sessions:
+        return say(stderr(), "There is no session yet. Every deploy registers one.")
+    rows = [
+        (
+            each["session_id"],
+            each["status"],
+            each["algorithm"],
+            _task_text(each),
+            ", ".join(each["models"]),
+            _best_text(each["progress"]),
+            each["verdict"],
+            dollars_text(each["dollars"], each["estimated"]),
+            time_text(datetime.fromisoformat(each["created_at"]).timestamp()),
+        )
+        for each in sessions
+    ]
+    headings = ("SESSION", "STATUS", "ALGORITHM", "TASK", "MODEL", "BEST", "VERDICT", "DOLLARS", "CREATED")
+    print_table(headings, rows)
+    total = total_text([each["dollars"] for each in sessions], any(each["estimated"] for each in sessions))
+    return say(stderr(), f"Total: {total}")
 
 
 def show_status(status: Status, as_json: bool) -> None:
@@ -32,24 +72,22 @@ def show_status(status: Status, as_json: bool) -> None:
     fields = {
         "Session": status["session_id"],
         "Status": status["status"],
-        "Task": task_text(status),
+        "Task": _task_text(status),
         "Runner": status.get("runner"),
         "Progress": _progress(status),
     }
-    print_fields([(label, value) for label, value in fields.items() if value])
+    print_fields(fields.items())
     for text in filter(None, (status.get("detail"), status.get("hint"))):
         say(stdout(), text)
     return None
 
 
-def task_text(status: Status) -> str | None:
+def _task_text(status: Status) -> str | None:
     name = status.get("deployment")
     return f"{name} on {status.get('platform')}" if name else status.get("container_url")
 
 
 def show_results(results: Results, console: Console) -> None:
-    from synth_deploy.search.results import curve, texts, training_rows
-
     if not (best := results.get("best_prompt")):
         return say(console, f"The session is {results['status']}, and has scored no prompt.")
     so_far = "" if results["status"] == "completed" else f" so far (the session is {results['status']})"
@@ -61,12 +99,8 @@ def show_results(results: Results, console: Console) -> None:
     on_rows = f", the last on {rows:,} rows" if (rows := training_rows(results)) else ""
     fields = [("Session", results["session_id"]), ("Training", _curve(rewards, console) + on_rows)]
     if (usage := results.get("usage")) and usage.get("max_rollouts"):
-        spent = f"{usage['rollouts']:,} of {usage['max_rollouts']:,} rollouts"
-        fields.append(("Spent", f"{spent}, {usage['proposer_calls']:,} proposer calls"))
-        fields += _cost_fields(usage)
-    if revisions := results.get("revisions"):
-        fields.append(("Revision", ", ".join(revisions)))
-    print_fields(fields, console)
+        fields += _spending_fields(usage)
+    print_fields([*fields, ("Revision", ", ".join(results.get("revisions", [])))], console)
     _show_objectives(results, console)
     for note in results.get("notes", []):
         say(console, (note, "yellow"))
@@ -82,69 +116,58 @@ def show_results(results: Results, console: Console) -> None:
 @functools.lru_cache(64)  # The live panel asks every second.
 def _changes(seed: str | None, best: str) -> list[tuple[str, str]]:
     """Say how a module's best text differs from the seed prompt's, in (text, style) parts."""
-    from synth_deploy.report.page.diffs import differences
-
     if seed is None:
         return [(f"\n{best}", "")]
     if seed == best:
-        is_long = len(best) > _LONG_CHARACTERS
+        is_long = len(best) > LONG_CHARACTERS
         return [(f" (unchanged, {len(best):,} characters)", "dim"), ("" if is_long else f"\n{best}", "")]
     parts = [(" (changes from the seed prompt: [-removed-] {+added+})\n", "dim")]
     for kept, removed, added in differences(seed, best):
-        parts.append((_shortened(kept), ""))
-        parts += [(f"[-{_shortened(removed)}-]", "red")] if removed else []
+        parts.append((shortened(kept), ""))
+        parts += [(f"[-{shortened(removed)}-]", "red")] if removed else []
         parts += [(f"{{+{added}+}}", "green")] if added else []
     return parts
-
-
-def _shortened(text: str) -> str:
-    """Leave out the middle of a long text, with a mark."""
-    if len(text) <= _LONG_CHARACTERS:
-        return text
-    ends = _LONG_CHARACTERS // 4
-    return f"{text[:ends]} [... {len(text) - 2 * ends:,} characters ...] {text[-ends:]}"
 
 
 def _show_objectives(results: Results, console: Console) -> None:
     """Print each objective's mean by row for the seed prompt and the best one, and the Pareto front."""
     heldout = results["heldout"].get("objectives", {}) if "heldout" in results else {}
-    if rows := [
-        (name, _figure(each["seed"]), _figure(each["best"]), _rows(each)) for name, each in heldout.items()
-    ]:
+    rows = [
+        (
+            name,
+            figure(each["seed"], each["best"]),
+            figure(each["best"], each["seed"]),
+            " and ".join(dict.fromkeys(f"{count:,}" for count in (each["seed_rows"], each["best_rows"]))),
+        )
+        for name, each in heldout.items()
+    ]
+    if rows:
         say(console)
         print_table(("MEAN BY HELD-OUT ROW", "SEED", "BEST", "ROWS"), rows, console)
     if front := results.get("pareto_front"):
         names = list(dict.fromkeys(name for each in front for name in each["objectives"]))
         say(console, "\nOther prompts on the Pareto front. To write one: results --out FILE --candidate ID")
         print_table(
-            ("ID", "TRAINING ROWS", "REWARD", *(name.upper() for name in names)),
-            (
-                (
-                    each["candidate_id"],
-                    str(each["rows"]),
-                    *map(_figure, [each["reward"], *map(each["objectives"].get, names)]),
-                )
-                for each in front
-            ),
-            console,
+            ("ID", "REWARD", *map(str.upper, names)), (_front_row(each, names) for each in front), console
         )
 
 
-def _figure(value: float | None) -> str:
-    from synth_deploy.search.statistics import figure
-
-    return "unknown" if value is None else figure(value)
-
-
-def _rows(objective: ObjectiveChange) -> str:
-    return " and ".join(dict.fromkeys(f"{objective[side]:,}" for side in ("seed_rows", "best_rows")))
+def _front_row(prompt: FrontPrompt, objectives: list[str]) -> list[str]:
+    """Write a prompt's means. An objective says its rows where they are not those of the reward."""
+    fewer = {name: rows for name, rows in prompt["objective_rows"].items() if rows != prompt["rows"]}
+    means = (mean_text(prompt["objectives"].get(name), fewer.get(name)) for name in objectives)
+    return [prompt["candidate_id"], mean_text(prompt["reward"], prompt["rows"]), *means]
 
 
-def _cost_fields(usage: SessionUsage) -> list[tuple[str, str]]:
+def _spending_fields(usage: SessionUsage) -> list[tuple[str, str]]:
     from synth_deploy.search.costs.spending import cost_text, dollars_text
 
     cost, limit = usage["cost"], usage["max_cost"]
-    fields = [("Cost", cost_text(cost) + (f" of at most {dollars_text(limit)}" if limit else ""))]
+    rollouts = f"{usage['rollouts']:,} of {usage['max_rollouts']:,} rollouts"
+    fields = [
+        ("Spent", f"{rollouts}, {usage['proposer_calls']:,} proposer calls"),
+        ("Cost", cost_text(cost) + (f" of at most {dollars_text(limit)}" if limit else "")),
+    ]
     for label, models in (("  Task", cost["task"]), ("  Proposer", cost["proposer"])):
         for each in models:
             tokens = f"{each['input_tokens']:,} tokens in, {each['output_tokens']:,} out"
@@ -166,7 +189,6 @@ def watch_session(
     session: Session, *, as_json: bool = False, pause_on_interrupt: bool = True, to: Console | None = None
 ) -> None:
     """Follow a session until it stops. Raises `SessionError` unless it completed or somebody paused it."""
-    from synth_deploy.common.process import Terminated
     from synth_deploy.sessions.session import unfinished
 
     console = to or stdout()
@@ -174,10 +196,7 @@ def watch_session(
         if pause_on_interrupt and session.status().get("runner") == "platform":
             later = f"synth-deploy session resume {session.session_id}"
             say(stderr(), (f"Ctrl-C pauses it. To go on with no command open: {later}", "dim"))
-        if as_json:
-            status = _follow(session, print_json, lambda status: None)
-        else:
-            status = show_progress(session, console)
+        status = _follow(session, print_json) if as_json else show_progress(session, console)
     except (KeyboardInterrupt, Terminated):
         _leave(session, pause_on_interrupt)
         raise
@@ -191,9 +210,18 @@ def watch_session(
 
 def show_progress(session: Session, console: Console) -> Status:
     """Show a session's progress until it stops, and return its status."""
-    if console.is_interactive:
-        return _follow_live(session, console)
-    return _follow(session, lambda event: _print_event(event, console), lambda status: None)
+    from rich.live import Live
+
+    def print_event(event: Event) -> None:
+        if event["event"] == "notice":
+            say(console, (str(event.get("message")), "yellow"))
+        elif event["event"] == "generation_complete" and not console.is_interactive:
+            say(console, generation_text(event))
+
+    if not console.is_interactive:
+        return _follow(session, print_event)
+    with Live(console=console, transient=True) as live:
+        return _follow(session, print_event, lambda status: live.update(_panel(session, status, console)))
 
 
 def show_outcome(session: Session, console: Console) -> None:
@@ -203,9 +231,14 @@ def show_outcome(session: Session, console: Console) -> None:
 
 
 def _follow(
-    session: Session, on_event: Callable[[Event], None], on_status: Callable[[Status], None]
+    session: Session,
+    on_event: Callable[[Event], None],
+    on_status: Callable[[Status], None] = lambda _: None,
 ) -> Status:
-    """Events come as they happen. The status is polled, since a hosted stream does not tell of a pause."""
+    """Pass on a session's events until it stops, and return its last status.
+
+    The status is polled as well, since a hosted stream does not tell of a pause.
+    """
     arrived: queue.SimpleQueue[Event | SessionError | None] = queue.SimpleQueue()
 
     def read() -> None:
@@ -241,23 +274,10 @@ def _follow(
     return {"detail": last_error, **status} if status["status"] == "failed" else status
 
 
-def _follow_live(session: Session, console: Console) -> Status:
-    from rich.live import Live
-
-    with Live(console=console, transient=True, refresh_per_second=4) as live:
-        return _follow(
-            session,
-            lambda event: _print_notice(event, console),
-            lambda status: live.update(_panel(session, status, console)),
-        )
-
-
 def _panel(session: Session, status: Status, console: Console) -> RenderableType:
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.text import Text
-
-    from synth_deploy.search.results import curve, texts
 
     progress = status.get("progress")
     parts: list[RenderableType] = [
@@ -284,17 +304,6 @@ def _panel(session: Session, status: Status, console: Console) -> RenderableType
     return Group(*parts)
 
 
-def _print_event(event: Event, console: Console) -> None:
-    _print_notice(event, console)
-    if event["event"] == "generation_complete" and isinstance(best := event.get("best_reward"), int | float):
-        say(console, f"Generation {event.get('generation')}: best reward {_figure(best)}")
-
-
-def _print_notice(event: Event, console: Console) -> None:
-    if event["event"] == "notice":
-        say(console, (str(event.get("message")), "yellow"))
-
-
 def _leave(session: Session, pause: bool) -> None:
     if session.status()["status"] != "running":
         return
@@ -313,22 +322,21 @@ def _progress(status: Status) -> str:
         parts.append(f"generation {progress.get('generation')} of {progress.get('total_generations')}")
     if budget := progress.get("max_rollouts"):
         parts.append(f"{progress['rollouts']:,} of at most {budget:,} rollouts")
-    if best := best_text(progress):
+    if best := _best_text(progress):
         parts.append(f"best reward {best}")
     return ", ".join(parts)
 
 
-def best_text(progress: Progress) -> str:
-    """Write the best reward so far with the rows that it covers, or nothing if there is none."""
-    if progress.get("best_reward") is None:
-        return ""
-    rows = progress.get("best_rows")
-    return _figure(progress["best_reward"]) + (f" on {rows:,} row{'s' * (rows != 1)}" if rows else "")
+def _best_text(progress: Progress) -> str:
+    """Write the best reward so far, or nothing if there is none."""
+    best = progress.get("best_reward")
+    return "" if best is None else mean_text(best, progress.get("best_rows"))
 
 
 def _curve(rewards: list[float], console: Console) -> str:
+    """Write the first reward and the last, with bars between them. A long run is sampled evenly."""
     low, high = min(rewards), max(rewards)
-    bars = "".join(_BARS[round(7 * (reward - low) / ((high - low) or 1))] for reward in rewards[-60:])
-    return (
-        f"{_figure(rewards[0])} {bars if console.encoding.startswith('utf') else 'to'} {_figure(rewards[-1])}"
-    )
+    sampled = rewards[:: 1 + len(rewards) // _MOST_BARS]
+    bars = "".join(_BARS[round(7 * (reward - low) / ((high - low) or 1))] for reward in sampled)
+    between = bars if console.encoding.startswith("utf") else "to"
+    return f"{figure(rewards[0], rewards[-1])} {between} {figure(rewards[-1], rewards[0])}"

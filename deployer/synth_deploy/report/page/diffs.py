@@ -21,11 +21,10 @@ def _stretches(old: list[str], new: list[str]) -> list[tuple[str, str, str]]:
     blocks = difflib.SequenceMatcher(None, old, new).get_matching_blocks()
     found, kept, old_end, new_end = [], "", 0, 0
     for old_start, new_start, size in blocks:
-        at_an_end = old_start == new_start == 0 or (old_start + size, new_start + size) == (
-            len(old),
-            len(new),
-        )
-        if size > 2 or at_an_end or any(piece.endswith("\n") for piece in new[new_start : new_start + size]):
+        is_first = old_start == new_start == 0
+        is_last = old_start + size == len(old) and new_start + size == len(new)
+        ends_a_line = any(piece.endswith("\n") for piece in new[new_start : new_start + size])
+        if size > 2 or is_first or is_last or ends_a_line:
             found.append((kept, "".join(old[old_end:old_start]), "".join(new[new_end:new_start])))
             old_end, new_end = old_start + size, new_start + size
             kept = "".join(new[new_start:new_end])

@@ -4,15 +4,13 @@ A text is stored once and referred to by its number. So a prompt that stands in 
 room once, and a search reads it once.
 """
 
-from collections.abc import Iterator
-
+from synth_deploy.common.wording import figure
 from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.model_calls import call_facts, conversation
-from synth_deploy.report.content import Report, Row
+from synth_deploy.report.content import Report, Row, feedback_of
 from synth_deploy.search.excerpts import field_texts
 from synth_deploy.search.findings import NOT_RUN
 from synth_deploy.search.journal import Details, Score
-from synth_deploy.search.statistics import figure
 
 _ROW_CHARACTERS = 50_000
 _MOST_CHARACTERS = 12_000_000
@@ -29,12 +27,11 @@ def pack(report: Report) -> Json:
         place: _row(row, texts)
         for place, row in sorted(enumerate(report.rows), key=lambda pair: _lowest(pair[1]))
     }
-    prompts = (*report.prompts, *report.steps, *report.other_prompts)
     return {
         "names": [line.name for line in report.lines],
         "labels": report.labels,
         "rows": [packed[place] for place in sorted(packed)],
-        "prompts": {each.id: [*each.texts.values()] for each in prompts},
+        "prompts": {each.id: [*each.texts.values()] for each in report.prompts_by_id.values()},
         "compared": [each.id for each in report.prompts],
         "texts": list(texts.numbers),
     }
@@ -74,16 +71,6 @@ def _row(row: Row, number: _Texts) -> Json:
     }
 
 
-def _said(score: Score, details: Details, fields: dict[str, str]) -> Iterator[tuple[str, str]]:
-    """Yield what the task said of a rollout, feedback first, less the input that the page already shows."""
-    if score.reward is None:
-        yield "Error", score.error
-    quoted = {f"{name}: {text}" for name, text in fields.items()}
-    for heading, text in reversed(details.feedback.items()):
-        if rest := "\n".join(line for line in text.split("\n") if line not in quoted):
-            yield heading, rest.removeprefix(f"{heading.lower()}: ")
-
-
 def _rollout(score: Score, fields: dict[str, str], number: _Texts) -> Json:
     """Pack a rollout's reward, feedback and transcript."""
     details = score.details() if number.characters < _MOST_CHARACTERS else _LEFT_OUT
@@ -96,7 +83,7 @@ def _rollout(score: Score, fields: dict[str, str], number: _Texts) -> Json:
         "reward": score.reward,
         "id": number(score.rollout_id or ""),
         "facts": number(" · ".join(facts)),
-        "said": [[number(heading), number(text)] for heading, text in _said(score, details, fields)],
+        "said": [[number(heading), number(text)] for heading, text in feedback_of(score, details, fields)],
         "calls": [
             [
                 number(" · ".join([call["model"], *call_facts(call)])),

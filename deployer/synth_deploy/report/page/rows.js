@@ -30,14 +30,14 @@ function button(className, pressed, onclick, ...children) {
   return Object.assign(element("button", className, ...children), { ariaPressed: pressed, onclick });
 }
 
-/** A text as the search sees it: whatever its letter case, kind of quotation marks and line breaks. */
-const folded = (text) => text.toLowerCase().replace(/[‘’]/g, "'").replace(/[“”„]/g, '"').replace(/\s+/g, " ");
+/** A text as the search sees it: whatever its letter case, way of storing accents, kind of quotation marks and line breaks. */
+const folded = (text) => text.normalize().toLowerCase().replace(/[‘’]/g, "'").replace(/[“”„]/g, '"').replace(/\s+/g, " ");
 
 function marked(text) {
   if (!view.words.length) return [text];
   const escaped = view.words.map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
   const words = escaped.map((word) => word.replaceAll(" ", "\\s+").replaceAll("'", "['‘’]"));
-  return text.split(new RegExp(`(${words.join("|")})`, "i")).map((piece, odd) => (odd % 2 ? element("mark", "", piece) : piece));
+  return text.normalize().split(new RegExp(`(${words.join("|")})`, "i")).map((piece, odd) => (odd % 2 ? element("mark", "", piece) : piece));
 }
 
 async function copy(clicked, text) {
@@ -55,7 +55,8 @@ function mean(rollouts) {
 for (const row of rows) row.means = row.lines.map(mean);
 const grade = (reward) => (reward === null ? "failed" : !oneIsFullMarks ? "plain" : reward < 1 ? "missed" : "passed");
 
-const hasFailure = (row) => view.lines.some((line) => row.lines[line].some((each) => each.reward === null));
+const rolloutsOf = (row) => view.lines.flatMap((line) => row.lines[line]);
+const hasFailure = (row) => rolloutsOf(row).some((each) => each.reward === null);
 
 /** The row's outcome, and a number that is lowest for the row of that outcome to read first. */
 function judge(row) {
@@ -70,33 +71,41 @@ function judge(row) {
   return changes.length ? ["improved", -Math.max(...changes)] : [grade(lowest), lowest];
 }
 
-function textsOf(row) {
-  const rollouts = view.lines.flatMap((line) => row.lines[line]);
-  const pairs = [...row.input, ...rollouts.flatMap((each) => [...each.said, ...each.calls.flatMap((call) => call[1])])];
-  return [row.id, ...pairs.map((pair) => pair[1]), ...rollouts.map((each) => each.id)];
+// The search
+
+const messagesOf = (rollout, areReplies) =>
+  rollout.calls.flatMap((call) => call[1]).filter(([role]) => (texts[role] === "assistant") === areReplies);
+
+/** The numbers of a row's own texts: its id and input, and each rollout's id, feedback and replies. */
+function ownTexts(row) {
+  const pairs = [...row.input, ...rolloutsOf(row).flatMap((each) => [...each.said, ...messagesOf(each, true)])];
+  return [row.id, ...rolloutsOf(row).map((each) => each.id), ...pairs.map((pair) => pair[1])];
 }
 
-/** Every text for the search, less what the model is told on all rows: the prompts, and fixed messages. */
-function ownTexts() {
+/** Every text as the search sees it: whole, and without the prompts that stand in it. */
+function searchedTexts() {
   const pieces = compared.flatMap((id) => prompts[id]).flatMap((text) => text.split(/\$?\{+\s*\w+\s*\}+/));
-  const promptPieces = pieces.map((piece) => folded(piece).trim()).filter((piece) => piece.length > 3).sort((one, other) => other.length - one.length);
-  const own = texts.map(folded), rowsWith = new Map();
-  const sent = rows.map((row) => new Set(row.lines.flat().flatMap((each) => each.calls.flatMap((call) => call[1])).filter(([role]) => texts[role] !== "assistant").map((pair) => pair[1])));
-  for (const number of sent.flatMap((numbers) => [...numbers])) rowsWith.set(number, (rowsWith.get(number) ?? 0) + 1);
-  const rowsWithCalls = sent.filter((numbers) => numbers.size).length;
-  for (const [number, count] of rowsWith) {
-    own[number] = count > 1 && count === rowsWithCalls ? "" : promptPieces.reduce((text, piece) => text.replaceAll(piece, " "), own[number]);
-  }
-  return own;
+  const longestFirst = pieces.map((piece) => folded(piece).trim()).filter((piece) => piece.length > 3).sort((one, other) => other.length - one.length);
+  const whole = texts.map(folded);
+  return { whole, lessPrompts: whole.map((text) => longestFirst.reduce((rest, piece) => rest.replaceAll(piece, " "), text)) };
 }
 
 let searched;
+
+/** A test of whether a row has a word. What the model is told on every row, such as a list of labels, does not count. */
+function having(word) {
+  const { whole, lessPrompts } = (searched ??= searchedTexts());
+  const isIn = whole.map((text) => text.includes(word));
+  const timesIn = lessPrompts.map((text) => text.split(word).length - 1);
+  const timesSent = (rollout) => [...new Set(messagesOf(rollout, false).map((pair) => pair[1]))].reduce((sum, number) => sum + timesIn[number], 0);
+  const everyTimes = rows.flatMap(rolloutsOf).filter((each) => each.calls.length && each.reward !== null).map(timesSent);
+  const always = rows.length > 1 && everyTimes.length ? everyTimes.reduce((one, other) => Math.min(one, other)) : 0;
+  return (row) => ownTexts(row).some((number) => isIn[number]) || rolloutsOf(row).some((each) => timesSent(each) > always);
+}
+
 function matching() {
-  const chosen = rows.filter((row) => [row.group, ""].includes(part("group").value));
-  if (!view.words.length) return chosen;
-  searched ??= ownTexts();
-  const hits = view.words.map((word) => searched.map((text) => text.includes(word)));
-  return chosen.filter((row) => hits.every((has) => textsOf(row).some((number) => has[number])));
+  const tests = view.words.map(having);
+  return rows.filter((row) => [row.group, ""].includes(part("group").value) && tests.every((has) => has(row)));
 }
 
 // The list
@@ -173,7 +182,7 @@ function listedRow(row) {
 // An open row
 
 function openedRow(row) {
-  const input = row.input.flatMap(([name, value]) => [element("dt", "", texts[name]), element("dd", "", marked(texts[value]))]);
+  const input = row.input.flatMap(([name, value]) => [element("dt", "", texts[name]), element("dd", "text", marked(texts[value]))]);
   return element("div", "opened", element("dl", "input", input), element("div", "columns", view.lines.map((line) => side(row, line))));
 }
 

@@ -10,11 +10,11 @@ import jinja2
 
 from synth_deploy.common.errors import UsageError
 from synth_deploy.common.home import private_file
+from synth_deploy.common.wording import figure, shortened, signed, split_middle
 from synth_deploy.report.content import Report
 from synth_deploy.report.page.diffs import differences
 from synth_deploy.report.page.packing import pack
 from synth_deploy.report.page.pictures import Scale
-from synth_deploy.search.statistics import figure, signed
 
 _FOLDER = Path(__file__).parent
 
@@ -30,7 +30,6 @@ def prepare_place(path: Path) -> None:
 
 def write_report(path: Path, report: Report) -> Path:
     """Write a report as one HTML file that only its owner can read."""
-    prepare_place(path)
     with private_file(path) as file:
         file.write(_html(report).encode(errors="replace"))
     return path
@@ -45,12 +44,13 @@ def _html(report: Report) -> str:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.globals.update(differences=differences, figure=figure, signed=signed, Scale=Scale)
+    for helper in (differences, figure, shortened, signed, split_middle, Scale):
+        environment.globals[helper.__name__] = helper
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = (_FOLDER / "rows.js").read_text(encoding="utf-8")
     return environment.get_template("page.html").render(
         report=report,
-        by_id={each.id: each for each in (*report.prompts, *report.steps, *report.other_prompts)},
+        by_id=report.prompts_by_id,
         data=pack(report),
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -1,5 +1,6 @@
 """Adds up what a session's rollouts and proposals have cost, by model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
@@ -55,7 +56,9 @@ def dollars_text(dollars: float | None, estimated: bool = False) -> str:
     """Format dollars for people: `$1.20`, `$0.0031`, `$1.20 (estimate)` or `unknown`."""
     if dollars is None:
         return "unknown"
-    text = f"${dollars:,.2f}" if dollars >= 0.1 or not dollars else f"${max(dollars, 0.0001):.4f}"
+    # One row can cost far less than $0.0001, and two such costs must still compare.
+    places = max(4, 1 - math.floor(math.log10(dollars))) if 0 < dollars < 0.1 else 2
+    text = f"${dollars:,.{places}f}"
     return f"{text} (estimate)" if estimated else text
 
 

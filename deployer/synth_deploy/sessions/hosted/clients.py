@@ -14,6 +14,7 @@ from httpx_sse import EventSource, ServerSentEvent
 
 from synth_deploy.common.errors import SessionError
 from synth_deploy.common.retries import Tries
+from synth_deploy.common.wording import figure
 from synth_deploy.contract.client import complaint, http_client
 from synth_deploy.contract.json_values import Json, section
 from synth_deploy.contract.masking import Mask, masked
@@ -214,7 +215,7 @@ class RunsClient(_Client):
         best = self._best_candidate(run_id, run)
         notes = [f"The run ended as {run['status']}."] if run["status"] in ("cap_reached", "degraded") else []
         if isinstance(reward := best.get("heldout_reward"), int | float):
-            notes.append(f"By the hosted service's count, it scores {reward:.3g} on the held-out rows.")
+            notes.append(f"By the hosted service's count, it scores {figure(reward)} on the held-out rows.")
         return {**results, "best_prompt": _prompt(best), "notes": notes}
 
     def events(self, run_id: str, *, through_pauses: bool = True) -> Iterator[Event]:
