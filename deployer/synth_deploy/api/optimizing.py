@@ -62,9 +62,8 @@ class Optimization:
             raise UsageError("There is nothing to optimize without a session.", hint="Drop --no-session.")
         check_session_settings(project.settings.model_copy(update={"session": True}))
         settings = project.settings.model_dump(mode="json", include={*SETTINGS, "env"})
-        self._suffix = _digest(socket.gethostname(), on, str(project.root), asdict(project.spec), settings)[
-            :8
-        ]
+        key = key_of("optimize", socket.gethostname(), on, str(project.root), asdict(project.spec), settings)
+        self._suffix = key[-8:]
         self._question = ""
         self.session: Session | None = None
         """The session, once it has completed."""
@@ -74,7 +73,7 @@ class Optimization:
 
         `script_digest` is that of the rows and the seed prompt that a script has on this machine.
         """
-        self._question = key_of("optimize", self._suffix, script_digest, _source_digest(self.project))
+        self._question = key_of("optimize", self._suffix, script_digest, *_source_digests(self.project))
         here = machine_service().store
         with self._only_command():
             earlier = None if self._fresh else here.index.read().get(self._question)
@@ -210,18 +209,10 @@ def _interpreter(project: Project, reporter: Reporter) -> tuple[list[str], str]:
     return [str(target.interpreter()), "-S"], f"import site; site.addsitedir({str(packages)!a})"
 
 
-def _source_digest(project: Project) -> str:
-    """A hash of the task's modules and of the files that they plainly read, but not of its outputs."""
+def _source_digests(project: Project) -> Iterator[str]:
+    """Hash each of the task's modules and of the files that they plainly read, but not its outputs."""
     sources = project.sources
     data = (project.cwd / path for path in sources.reads.keys() - sources.writes)
-    files = sorted(filter(Path.is_file, {*sources.strings, *data}))
-    return _digest([_file_digest(file) for file in files])
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    for path in sorted(filter(Path.is_file, {*sources.strings, *data})):
+        with path.open("rb") as file:
+            yield hashlib.file_digest(file, "sha256").hexdigest()

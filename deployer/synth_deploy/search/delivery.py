@@ -39,7 +39,7 @@ class Delivery:
 
     @property
     def keeps_ids(self) -> bool:
-        """Whether the task can be asked for a rollout by our id. Then one that it lacks never arrived."""
+        """Whether the task is known to keep our ids. See `Dialect`."""
         return (self._journal.find(Dialect) or Dialect()).keeps_ids
 
     def submit(self, request: Json) -> Json | httpx.Response:

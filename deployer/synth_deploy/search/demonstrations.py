@@ -80,18 +80,13 @@ def _offers(
     prompts: Prompts, module: str, is_template: bool, draws: random.Random
 ) -> Iterator[tuple[str, str]]:
     """Yield rows and their demonstrations, from random rollouts in the top tenth of the rewards' range."""
-    scored = [
-        (score.reward, row, prompt)
-        for prompt in prompts
-        for row, score in sorted(prompt.scores.items())
-        if score.reward is not None
-    ]
-    lowest, highest = min(each[0] for each in scored), max(each[0] for each in scored)
+    lowest, highest = prompts.reward_range()
     least = highest - (highest - lowest) / 10
     good = [
         (row, prompt)
-        for reward, row, prompt in scored
-        if reward >= least and (reward > lowest or reward >= 1)
+        for prompt in prompts
+        for row, reward in sorted(prompt.rewards.items())
+        if reward is not None and reward >= least and (reward > lowest or reward >= 1)
     ]
     for row, prompt in draws.sample(good, min(len(good), _ROLLOUTS_READ)):
         calls, is_only_module = prompt.scores[row].details().transcript, len(prompt.candidate) == 1

@@ -74,10 +74,6 @@ def plan_session(
     return asdict(replace(plan, remarks=remarks))
 
 
-def describe_plan(plan: Json) -> str:
-    return Plan.read(plan).describe()
-
-
 def optimize(
     request: SessionRequest,
     connect: Connect,

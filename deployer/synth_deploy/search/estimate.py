@@ -51,13 +51,11 @@ def cost_remarks(request: SessionRequest, plan: Plan, checked: Description) -> I
         yield f"To give a price, in dollars for a million tokens: --price {unpriced[0]['model']}=INPUT,OUTPUT"
 
 
-def other_models(asked: str, ran: Sequence[str]) -> str | None:
-    """List the models that ran, if the one that was asked for is not among them."""
-    if asked == OWN_MODEL:
-        return None
-    return (
-        ", ".join(sorted(set(ran))) if ran and not any(is_same_model(asked, each) for each in ran) else None
-    )
+def other_models(asked: str, ran: Sequence[str]) -> str:
+    """Name the models that ran, or return an empty text if the one that was asked for is among them."""
+    if asked == OWN_MODEL or any(is_same_model(asked, each) for each in ran):
+        return ""
+    return ", ".join(sorted(set(ran)))
 
 
 def _sent_to(usage: ModelUsage, model: str, host: str) -> ModelUsage:

@@ -37,7 +37,7 @@ _MOST_THREADS = 2000
 
 
 class RolloutRunner:
-    """Runs one rollout to its result, or finds that result in the journal. Safe to share among threads.
+    """Runs one rollout to its result, and records both in the journal. Safe to share among threads.
 
     It is a part of the search. A session's runner is `sessions.runner.Runner`.
     """
@@ -51,9 +51,7 @@ class RolloutRunner:
         self._mask = mask
 
     def run(self, key: str, request: Json, prompt: str = "", row: str = "") -> Score | None:
-        """Return a rollout's score, or None if the budget has no room for it."""
-        if score := self.journal.score(key):
-            return score
+        """Send or collect a rollout that has no score yet. Return None if the budget has no room for it."""
         started = None if self.was_sent(key) else time.monotonic()
         # Escapes make other scripts count for more, as they do in tokens.
         unsent = Rollout(prompt, row, size=len(json.dumps(request["candidate"])))

@@ -37,10 +37,7 @@ class Splits:
         self._members = {name: members for name, members in listed.items() if members}
         if not self._members:
             raise TaskError("The task lists no rows.", hint="Give its /taskset a split with a size or ids.")
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._members)
+        self.names = list(self._members)
 
     def require(self, split: str) -> str:
         """Return a split's name, or refuse it if the task has no such split."""

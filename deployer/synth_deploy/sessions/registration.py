@@ -18,7 +18,8 @@ from synth_deploy.contract.json_values import Json
 from synth_deploy.deploying.deployment import BaseDeployment
 from synth_deploy.platform.base import Finding
 from synth_deploy.project.settings import Settings
-from synth_deploy.search.entry import describe_plan, obstacle
+from synth_deploy.search.entry import obstacle
+from synth_deploy.search.plan import Plan
 from synth_deploy.search.program import Program
 from synth_deploy.search.request import SessionRequest
 from synth_deploy.search.shapes import FINISHED, Status
@@ -311,7 +312,7 @@ def offer(session: SessionRecord, reporter: Reporter, *, start: bool) -> bool:
             f"{what}, at {api_url}. Its budget is that service's: about {session.plan['budget']:,} rollouts."
         )
     else:
-        reporter.note(f"{what}. {describe_plan(session.plan)}")
+        reporter.note(f"{what}. {Plan.read(session.plan).describe()}")
     if api_url and (request.proposer or request.search.evaluation.heldout_split):
         reporter.note("The hosted service chooses the proposer and the held-out split itself.")
     if not (api_url or request.runner) and configured_url():
