@@ -8,9 +8,10 @@ import hashlib
 import itertools
 import json
 import re
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from synth_deploy.common.errors import SynthDeployError
 from synth_deploy.contract.model_calls import one_call
@@ -93,54 +94,48 @@ def _drop_link_concurrency(record: Fields) -> Fields:
 
 
 def older_journal(session_id: str, read_shared_dict: Callable[[str], Fields]) -> Fields:
-    """The entries of a journal that release 0.2.0 stored in a deployment, as one shared dict."""
+    """The entries of a journal that an earlier release stored as one shared dict."""
     return {key: entry for key, entry in read_shared_dict(f"journal-{session_id}").items() if key != "writer"}
 
 
-class OlderSession(NamedTuple):
-    record: Fields
-    events: dict[str, Fields]
-    is_listed: bool
-    """False for an unfinished copy of a deployment's session, which has moved on since."""
-    is_original: bool
+def older_machine(query: Callable[..., list[Any]]) -> Iterator[tuple[str, bytes]]:
+    """Turn the tables that releases 0.1.0 and 0.2.0 had in a machine's `sessions.db` into keys and values.
 
-
-class OlderMachine(NamedTuple):
-    """What releases 0.1.0 and 0.2.0 stored in the tables of a machine's `sessions.db`."""
-
-    facts: dict[str, str]
-    evaluations: dict[str, str]
-    """The id of each unfinished evaluation, by the key of its question."""
-    sessions: list[OlderSession]
-    journals: Iterator[tuple[str, Fields]]
-
-
-def older_machine(query: Callable[..., list[Any]]) -> OlderMachine:
-    """Read the older tables through `query`, which takes SQL and its values. They are left as they are."""
+    A session becomes the documents that release 0.2.0 stored in a deployment, and is read as those are.
+    `query` takes SQL and its values. The tables are left as they are.
+    """
     if not query("SELECT 1 FROM sqlite_master WHERE name = 'journal'"):
-        return OlderMachine({}, {}, [], iter([]))
+        return
 
     def by_key(table: str, session_id: str) -> dict[str, Fields]:
         rows = query(f"SELECT key, body FROM {table} WHERE session = ? ORDER BY rowid", session_id)
         return {key: upgrade(table, json.loads(body)) for key, body in rows}
 
-    sessions = []
+    def shared_dict(name: str, values: Fields) -> tuple[str, bytes]:
+        document = {"format": 1, "values": values, "number": 0}
+        return f"shared-{name}", zlib.compress(json.dumps(document).encode())
+
+    yield from ((f"fact/{name}", value.encode()) for name, value in query("SELECT name, value FROM facts"))
+    index, paid = {}, dict(query("SELECT session, sum(rollouts) FROM journal GROUP BY session"))
+    for name in paid:
+        if name.startswith("evaluation-"):  # This journal holds only the id of an unfinished evaluation.
+            index[name] = by_key("journal", name)["unfinished"]["id"]
+        else:
+            yield shared_dict(f"journal-{name}", by_key("journal", name))
     for session_id, body in query("SELECT id, body FROM sessions"):
-        record = json.loads(body)
-        record["rollouts"] = int(
-            query("SELECT total(rollouts) FROM journal WHERE session = ?", session_id)[0][0]
-        )
-        is_original = not record.get("is_copy")
-        is_listed = is_original or record["status"] in ("completed", "failed", "cancelled")
-        sessions.append(OlderSession(record, by_key("events", session_id), is_listed, is_original))
-    names = [name for (name,) in query("SELECT DISTINCT session FROM journal")]
-    questions = [name for name in names if name.startswith("evaluation-")]
-    return OlderMachine(
-        facts=dict(query("SELECT name, value FROM facts")),
-        evaluations={name: by_key("journal", name)["unfinished"]["id"] for name in questions},
-        sessions=sessions,
-        journals=((name, by_key("journal", name)) for name in names if name not in questions),
-    )
+        record = _drop_link_concurrency(json.loads(body)) | {"rollouts": paid.get(session_id) or 0}
+        events = {f"event/{key}": event for key, event in by_key("events", session_id).items()}
+        yield shared_dict(f"state-{session_id}", record | events)
+        ids = [session_id, *([record["hosted"]["session_id"]] if record["hosted"] else [])]
+        # An unfinished copy is not listed, since its session has moved on in the deployment.
+        if not record.get("is_copy") or record["status"] in ("completed", "failed", "cancelled"):
+            index |= {f"session/{each}": session_id for each in ids}
+        if record["link"] and record["link"]["url"]:
+            address = json.dumps(record["link"]).encode()
+            yield from ((f"address/{each}", address) for each in ids)
+            if not record.get("is_copy"):
+                yield f"to-move/{session_id}", address
+    yield shared_dict("sessions", index)
 
 
 # Journals

@@ -180,8 +180,11 @@ class JournalLog:
 
     def details(self, key: str) -> Json | None:
         """Read an entry's details from storage. None if it has none."""
-        packed = self._packed_details(key)
-        return None if packed is None else dict(json.loads(zlib.decompress(base64.b64decode(packed))))
+        with self._lock:
+            packed, place = self._unwritten_details.get(key), self._details_at.get(key)
+        if place and not packed:
+            packed = self._cache.get(place, key, self._read_details)
+        return json.loads(zlib.decompress(base64.b64decode(packed))) if packed else None
 
     def take_over(self) -> None:
         """Become the journal's only writer, by writing the next record."""
@@ -197,7 +200,11 @@ class JournalLog:
         """Add or replace an entry, which is stored at the next `flush`. Earlier details stay by default."""
         # Each is compressed alone, so that reading one does not parse its whole segment.
         packed = None if details is None else base64.b64encode(zlib.compress(json.dumps(details).encode()))
-        self._append_packed(key, entry, packed.decode() if packed else None)
+        with self._lock:
+            self._entries[key] = self._unwritten_entries[key] = entry
+            if packed:
+                self._unwritten_details[key] = packed.decode()
+            self._appended += 1
 
     def flush(self) -> None:
         """Return once all that was appended is in the log. Raises if another runner has taken over."""
@@ -223,33 +230,28 @@ class JournalLog:
             for segment in closed:
                 self._save_segment(segment)
 
-    def save_abandoned(self) -> None:
-        """Save whatever a runner that died has left unsaved."""
-        if self._last_used_segment in self._unsaved:
-            self.take_over()
-            self.save()
+    def copy_to(self, target: Store) -> None:
+        """Write the journal among another store's documents. Saved segments are copied as they are."""
+        for documents in self._all_documents():
+            retry(functools.partial(target.put_many, documents))
 
-    def copy_from(self, source: "JournalLog") -> None:
-        """Append and save every entry of another journal, with its details."""
-        for key, entry in source.entries().items():
-            self._append_packed(key, entry, source._packed_details(key))
-            if sum(map(len, self._unwritten_details.values())) > _SEGMENT_BYTES:
-                self.flush()
-        self.save()
-
-    def _append_packed(self, key: str, entry: Json, details: str | None) -> None:
-        with self._lock:
-            self._entries[key] = self._unwritten_entries[key] = entry
-            if details is not None:
-                self._unwritten_details[key] = details
-            self._appended += 1
+    def _all_documents(self) -> Iterator[dict[str, bytes]]:
+        """Yield the documents of each segment by key, whether or not it has been saved."""
+        for segment in range(min(self._unsaved, default=self._segment)):
+            keys = [f"{self._details_prefix}{segment}", f"{self._entries_prefix}{segment}"]
+            contents = retry(functools.partial(self._stores.documents.get_many, keys))
+            yield {key: content for key, content in zip(keys, contents, strict=True) if content}
+        for segment, numbers in self._unsaved.items():
+            yield self._encode_segment(segment, *self._merge_records(numbers), last=numbers[-1])
+        if self._entries and not self._last_number:  # An earlier release's journal has no segments.
+            yield self._encode_segment(0, self._entries, {}, last=1)
 
     def _encode_record(self, entries: dict[str, Json], details: dict[str, str]) -> bytes:
         record = {"segment": self._segment, "entries": entries, "details": details}
         return encode(record | {"nonce": os.urandom(8).hex()})
 
     def _confirm(self) -> None:
-        """Write the unconfirmed record, if there is one."""
+        """Write the record that `flush` has prepared, if its write has not succeeded yet."""
         if (content := self._unconfirmed) is None:
             return
         if not _create(self._stores.log, self._record_key(self._last_number + 1), content):
@@ -266,20 +268,31 @@ class JournalLog:
 
     def _save_segment(self, segment: int) -> None:
         numbers = self._unsaved[segment]
-        keys = [self._record_key(number) for number in numbers]
+        entries, details = self._merge_records(numbers)
+        documents = self._encode_segment(segment, entries, details, last=numbers[-1])
+        retry(lambda: self._stores.documents.put_many(documents))
+        records, document = set(map(self._record_key, numbers)), f"{self._details_prefix}{segment}"
+        with self._writing, self._lock:
+            del self._unsaved[segment]
+            self._details_at |= {key: document for key in details if self._details_at[key] in records}
+
+    def _merge_records(self, numbers: list[int]) -> tuple[dict[str, Json], dict[str, str]]:
+        """Read these records of the log, and return the latest entry and details for each key."""
         entries: dict[str, Json] = {}
         details: dict[str, str] = {}
-        for content in retry(lambda: self._stores.log.get_many(keys)):
+        for content in retry(lambda: self._stores.log.get_many(list(map(self._record_key, numbers)))):
             record = decode(content or b"")
             entries |= record["entries"]
             details |= record["details"]
-        details_key, entries_key = f"{self._details_prefix}{segment}", f"{self._entries_prefix}{segment}"
-        documents = {details_key: encode({"details": details})} if details else {}
-        documents[entries_key] = encode({"entries": entries, "details": list(details), "last": numbers[-1]})
-        retry(lambda: self._stores.documents.put_many(documents))
-        with self._writing, self._lock:
-            del self._unsaved[segment]
-            self._details_at |= {key: details_key for key in details if self._details_at[key] in keys}
+        return entries, details
+
+    def _encode_segment(
+        self, segment: int, entries: dict[str, Json], details: dict[str, str], last: int
+    ) -> dict[str, bytes]:
+        """Encode a segment's documents. The details come first, so that no reader finds them missing."""
+        documents = {f"{self._details_prefix}{segment}": encode({"details": details})} if details else {}
+        listed = {"entries": entries, "details": list(details), "last": last}
+        return documents | {f"{self._entries_prefix}{segment}": encode(listed)}
 
     def _read_segments(self) -> None:
         for content in _read_numbered(self._stores.documents, self._entries_prefix, 0):
@@ -309,13 +322,6 @@ class JournalLog:
                 self._details_at[key] = self._record_key(self._last_number)
                 if self._unwritten_details.get(key) == details:
                     del self._unwritten_details[key]
-
-    def _packed_details(self, key: str) -> str | None:
-        with self._lock:
-            unwritten, place = self._unwritten_details.get(key), self._details_at.get(key)
-        if unwritten or place is None:
-            return unwritten
-        return self._cache.get(place, key, self._read_details)
 
     def _read_details(self, place: str) -> dict[str, str]:
         store = self._stores.log if place.startswith(self._record_prefix) else self._stores.documents

@@ -10,8 +10,7 @@ import os
 import re
 import secrets
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +28,7 @@ from synth_deploy.platform.base import Platform, ServedBy
 from synth_deploy.runtime.deployment import DeploymentRecord, Description
 from synth_deploy.runtime.migrations import older_machine
 from synth_deploy.runtime.sqlite import SqliteStore
+from synth_deploy.runtime.store import Store
 from synth_deploy.search.entry import Connect, obstacle
 from synth_deploy.search.proposer.endpoint import find_endpoint
 from synth_deploy.search.request import SessionRequest
@@ -39,7 +39,7 @@ from synth_deploy.sessions.libraries import upload_libraries
 from synth_deploy.sessions.logs import Stores
 from synth_deploy.sessions.record import ID_PATTERN, ON_PLATFORM, Link, SessionRecord
 from synth_deploy.sessions.runner import RunnerContext
-from synth_deploy.sessions.saved import SUFFIX, read_saved
+from synth_deploy.sessions.saved import SUFFIX
 from synth_deploy.sessions.service import RunnerChoice, Service, in_listing_order
 from synth_deploy.sessions.store import SessionStore
 
@@ -191,11 +191,6 @@ class DeploymentService(MachineService):
             if _database().get(key) != address:
                 _database().put(key, address)
 
-    def save_here(self, session: SessionRecord) -> None:
-        """Copy a finished session to this machine, where it outlives the deployment."""
-        with _saving() as here:
-            here.save_copy(self.store, session)
-
     def forget_addresses(self) -> None:
         """Forget the deployment as it is removed, since something else may serve its URL next."""
         for name, link in _addresses(_ADDRESS).items():
@@ -206,8 +201,9 @@ class DeploymentService(MachineService):
         """Store here the deployment's sessions that the first release stored on this machine."""
         for session_id, link in _addresses(_TO_MOVE).items():
             if _identity(link) == _identity(self._link):
-                with _saving() as here:
+                with exclusively(state_dir("sessions") / "moving.lock"):
                     if not self.store.find(session_id):
+                        here = machine_service().store
                         self.store.copy_from(here, session := here.read(session_id))
                         self.store.add_to_index(session)
                     _database().delete(_TO_MOVE + session_id)
@@ -285,20 +281,6 @@ def listing() -> list[Status]:
     services = dict.fromkeys([machine_service(), *_services_in_reach(), *known_deployments()])
     found = {status["session_id"]: status for service in services for status in service.listing()}
     return in_listing_order(found.values())
-
-
-def open_saved(path: Path) -> str:
-    """Copy a saved session's file into this machine's store. Returns the session's id."""
-    with _saving() as here:
-        return read_saved(path, here).id
-
-
-@contextmanager
-def _saving() -> Iterator[SessionStore]:
-    """This machine's store, locked against other commands that copy sessions."""
-    here = machine_service().store
-    with exclusively(state_dir("sessions") / "saving.lock"):
-        yield here
 
 
 def _removed(session_id: str, link: Link) -> SessionError:
@@ -383,41 +365,16 @@ def _addresses(prefix: str) -> dict[str, Link]:
     return {key.removeprefix(prefix): Link(**json.loads(value)) for key, value in _database().scan((prefix,))}
 
 
-def _database() -> SqliteStore:
-    return _open_database(state_dir("sessions"))
+def _database() -> Store:
+    return _machine_store(state_dir("sessions")).stores.documents
 
 
 @functools.cache
 def _machine_store(folder: Path) -> SessionStore:
-    return SessionStore(Stores(_open_database(folder), _open_database(folder)))
-
-
-@functools.cache
-def _open_database(folder: Path) -> SqliteStore:
-    """Open `sessions.db`. What an earlier release stored in it is brought into today's form first."""
+    """Open `sessions.db`, and first convert what an earlier release stored in it."""
     database = SqliteStore(folder / "sessions.db")
     if database.get("migrated") is None:
-        with exclusively(folder / "migrating.lock"):
-            if database.get("migrated") is None:
-                _import_older_sessions(database)
-                database.put("migrated", b"")
-    return database
-
-
-def _import_older_sessions(database: SqliteStore) -> None:
-    store, older = SessionStore(Stores(database, database)), older_machine(database.database.read)
-    database.put_many({_FACT + name: value.encode() for name, value in older.facts.items()})
-    store.set_in_index(older.evaluations)
-    for session_id, entries in older.journals:
-        journal = store.open_journal(session_id)
-        for key, entry in entries.items():
-            journal.append(key, entry)
-        journal.save()
-    for fields, events, is_listed, is_original in older.sessions:
-        store.write(session := SessionRecord.from_fields(fields), events)
-        if is_listed:
-            store.add_to_index(session)
-        if session.link and session.link.url:
-            keys = [_ADDRESS + session.id, _ADDRESS + session.public_id]
-            keys += [_TO_MOVE + session.id] if is_original else []
-            database.put_many(dict.fromkeys(keys, json.dumps(asdict(session.link)).encode()))
+        for key, value in older_machine(database.database.read):
+            database.create(key, value)  # Another command may have converted and changed it by now.
+        database.put("migrated", b"")
+    return SessionStore(Stores(database, database))

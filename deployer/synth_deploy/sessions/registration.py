@@ -173,7 +173,7 @@ def release(deployment: BaseDeployment, reporter: Reporter) -> list[Path]:
 
     Each that has run is also written to a file, for other machines. Returns those files.
     """
-    service, files = deployment_service(deployment), []
+    service, here, files = deployment_service(deployment), machine_service().store, []
     for session in service.store.sessions():
         service.remember(session)
         if session.status not in FINISHED:
@@ -182,9 +182,9 @@ def release(deployment: BaseDeployment, reporter: Reporter) -> list[Path]:
                     Session(session.id).cancel()
                 else:
                     service.cancel(session.id, revoke=False)
-        service.save_here(ended := service.store.read(session.id))
+        here.save_copy(service.store, ended := service.store.read(session.id))
         if (ended.rollouts or ended.results) and not ended.hosted:
-            files.append(write_saved(machine_service().store, ended, state_dir("sessions", "saved")))
+            files.append(write_saved(here, ended, state_dir("sessions", "saved")))
             reporter.note(f"Saved {ended.id} ({ended.status}) as {files[-1]}")
     if files:
         reporter.note("A saved session opens on any machine: synth-deploy session results FILE")

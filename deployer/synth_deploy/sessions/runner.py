@@ -29,7 +29,7 @@ from synth_deploy.search.variables import Variables, variable
 from synth_deploy.sessions.evaluation import RolloutList, evaluate
 from synth_deploy.sessions.logs import StorageError, retry
 from synth_deploy.sessions.record import SessionRecord
-from synth_deploy.sessions.store import NewEvent, SessionStore, release
+from synth_deploy.sessions.store import SessionStore, release
 
 CRASHES_IN_A_ROW = 5
 # Bounds what is lost if a runner dies, and nobody looks before the log expires.
@@ -158,7 +158,7 @@ class Runner:
             if self._journal and not self._crash:
                 self._journal.log.save()
             elif leaving:
-                self._store.save_abandoned_journal(self._id)
+                self._store.open_journal(self._id).save()
             self._store.save_record(self._id)
         except StorageError as error:
             print(f"The session will be saved later. {error.explanation}", file=sys.stderr, flush=True)
@@ -222,6 +222,7 @@ class Runner:
         """Store the run's end with its last event, unless the session was stopped or started again."""
         if self._journal:
             self._journal.flush()  # Raises if another runner has taken over.
+            self._save()  # Whoever sees the end then reads a few documents, and not the whole log.
         if not self._is_wanted(session := self._store.read(self._id)):
             return
         if context and status != "paused":  # First, so that whoever sees the end finds the key gone.
@@ -234,8 +235,8 @@ class Runner:
             return self._journal.with_spending(now) if self._journal else now
 
         event = _completion_event(results) if results else {"event": "error", "message": detail, "hint": hint}
-        last = NewEvent(f"end-{self._run}", event | {"session_id": self._id})
-        self._store.update(self._id, end, None if status == "paused" else last)
+        last = {f"end-{self._run}": event | {"session_id": self._id}}
+        self._store.update(self._id, end, {} if status == "paused" else last)
 
 
 class _RunJournal:
@@ -279,7 +280,7 @@ class _RunJournal:
             )
 
         self.flush()  # Whoever sees the event finds the journal that led to it.
-        self._store.update(self.session_id, save, NewEvent(key, event))
+        self._store.update(self.session_id, save, {key: event})
 
     def wanted(self) -> State:
         if self._stopped.is_set() or time.time() > self._stops_at:

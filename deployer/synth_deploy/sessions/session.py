@@ -18,7 +18,7 @@ from synth_deploy.sessions.evaluation import RolloutList, read_findings
 from synth_deploy.sessions.hosted.service import HostedService, configured_url, destination
 from synth_deploy.sessions.machine import DeploymentService, MachineService
 from synth_deploy.sessions.record import SessionRecord
-from synth_deploy.sessions.saved import is_saved_file
+from synth_deploy.sessions.saved import is_saved_file, read_saved
 
 
 class Session:
@@ -77,7 +77,7 @@ class Session:
         results = self._service().results(self.session_id)
         own, record = self._own, self._record()
         if isinstance(own, DeploymentService) and record and record.status == "completed":
-            own.save_here(record)  # Another machine may remove the deployment.
+            machine.machine_service().store.save_copy(own.store, record)  # Anybody may remove the deployment.
         return results
 
     def wait(self) -> Results:
@@ -143,7 +143,7 @@ def find_session(which: str, *, with_results: bool = False) -> Session:
     With `with_results`, a name passes over sessions that have no results, unless none has any.
     """
     if is_saved_file(which):
-        return Session(machine.open_saved(Path(which).expanduser()))
+        return Session(read_saved(Path(which).expanduser(), machine.machine_service().store).id)
     if not re.fullmatch(NAME_PATTERN, which) or machine.service_of(which).store.find(which):
         if not configured_url():
             machine.service_of(which).store.get(which)  # Says at once that there is no such session.

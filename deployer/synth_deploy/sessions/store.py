@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 from synth_deploy.common.errors import SessionError
 from synth_deploy.common.retries import Tries
@@ -34,12 +33,6 @@ _RUNNER_START_SECONDS = 120
 
 class UnknownSessionError(SessionError):
     pass
-
-
-class NewEvent(NamedTuple):
-    key: str
-    """A session has at most one event for each key."""
-    event: Event
 
 
 class SessionStore:
@@ -109,18 +102,19 @@ class SessionStore:
         self.index.change(lambda now: None if now | values == now else values)
         self.index.save()
 
-    def update(self, session_id: str, change: Change, event: NewEvent | None = None) -> SessionRecord:
-        """Store a change and an event together, and return the record as it then is.
+    def update(self, session_id: str, change: Change, events: Mapping[str, Event] = {}) -> SessionRecord:
+        """Store a change together with events by key, and return the record as it then is.
 
-        Neither is stored if the change returns None, or if an event has that key already.
+        Nothing is stored if the change returns None, or if one of the events' keys is taken.
         """
+        added = {_EVENT + key: event for key, event in events.items()}
 
         def decide(values: Json) -> Json | None:
-            changed = change(self._record(values))
-            if changed is None or (event and _EVENT + event.key in values):
+            if (changed := change(self._record(values))) is None or added.keys() & values.keys():
                 return None
-            patch = {name: value for name, value in changed.fields().items() if value != values.get(name)}
-            return patch | ({_EVENT + event.key: event.event} if event else {})
+            return {
+                name: value for name, value in changed.fields().items() if value != values.get(name)
+            } | added
 
         session = self._record(self._state(session_id).change(decide))
         if session.hosted:
@@ -160,10 +154,6 @@ class SessionStore:
         (journal := JournalLog(self.stores, session_id)).take_over()
         return journal
 
-    def save_abandoned_journal(self, session_id: str) -> None:
-        """Save what a runner that died has left unsaved. The caller holds the runner's lease."""
-        JournalLog(self.stores, session_id).save_abandoned()
-
     def rollout_list(self, session_id: str) -> Json:
         """What an evaluation is to run. It holds every row, and so is stored apart from the record."""
         return decode(retry(lambda: self.stores.documents.get(_list_key(session_id))) or b"")
@@ -173,7 +163,8 @@ class SessionStore:
 
     def copy_from(self, source: "SessionStore", session: SessionRecord) -> None:
         """Store this record with the events and the work that it has in `source`, without listing it."""
-        self.open_journal(session.id).copy_from(source.journal(session.id))
+        JournalLog(source.stores, session.id).copy_to(self.stores.documents)
+        self._last_journal = None
         if session.is_evaluation:
             self.save_rollout_list(session.id, source.rollout_list(session.id))
         self.write(session, source._events_by_key(session.id))
@@ -181,11 +172,9 @@ class SessionStore:
     def save_copy(self, source: "SessionStore", session: SessionRecord) -> None:
         """Store and list a copy of another store's session, unless a later run of it is here."""
         saved, copy = self.find(session.id), detached(session)
-        if not saved or (saved.run <= copy.run and (saved.status, saved.run) != (copy.status, copy.run)):
+        if not saved or (saved.run <= copy.run and saved != copy):
             self.copy_from(source, copy)
             self.add_to_index(copy)
-        elif saved.run == copy.run and saved != copy:
-            self.write(copy)
 
     # Locks and leases
 
@@ -220,7 +209,7 @@ class SessionStore:
         lease = self.runner_lease(session_id)
         if retry(lambda: lease.try_acquire(lambda holder: holder.id == dead.id)):
             try:
-                self.save_abandoned_journal(session_id)
+                self.open_journal(session_id).save()
             finally:
                 release(lease)
 
