@@ -11,7 +11,7 @@ from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.masking import Mask
 from synth_deploy.contract.model_calls import one_call
 from synth_deploy.search.entry import run_search
-from synth_deploy.search.journal import Journal, rollouts_paid
+from synth_deploy.search.journal import Journal
 from synth_deploy.search.proposer.chat import Completion
 from synth_deploy.search.request import SessionRequest
 
@@ -37,7 +37,7 @@ class MemoryStore:
 
     @property
     def rollouts(self) -> int:
-        return sum(map(rollouts_paid, self.entries().values()))
+        return sum(entry.get("tries", 0) for entry in self.entries().values())
 
     def entries(self) -> dict[str, Json]:
         return dict(self._entries)

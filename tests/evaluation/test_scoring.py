@@ -86,6 +86,15 @@ def test_the_cheapest_that_is_no_worse_need_not_be_the_best(machine, task):
     assert "acme/large scores highest. acme/small is the cheapest that is not really worse." in said
 
 
+def test_each_line_is_priced_by_its_own_provider_also_in_the_stored_results(machine, task):
+    adding(task, lambda *_: {"usage": {"prompt_tokens": 5, "completion_tokens": 5}})
+    models = ("--model", "groq/llama-3.1-8b-instant", "--model", "cerebras/llama3.1-8b")
+    shown = json.loads(machine.run("eval", task.url, *models, "--seeds", "0", "--json").stdout)
+    stored = json.loads(machine.run("session", "results", shown["evaluation_id"], "--json").stdout)
+    assert all(each["dollars"] for each in shown["results"])
+    assert stored["results"] == shown["results"]
+
+
 def test_repeats_that_a_cache_answered_are_pointed_out(machine, task):
     arguments = ("eval", task.url, "--seeds", "0-1", "--repeats", "3", "--concurrency", "1")
     assert "no model call" not in machine.run(*arguments).stderr

@@ -1,8 +1,10 @@
 """What releases 0.1.0 and 0.2.0 stored opens whole on every platform, through the commands."""
 
+import hashlib
 import json
 import shutil
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -115,6 +117,8 @@ def test_a_change_that_the_old_gateway_could_not_read_is_refused(stored):
     done = stored.site.run("token", shown["name"], "--rotate", *stored.on)
     assert done.returncode == 2 and "Deploy it again" in done.stderr
     assert stored.lines("token", shown["name"], *stored.on)[0]["token"] == shown["token"]
+    done = stored.site.run("session", "create", shown["url"])
+    assert done.returncode == 2 and "Deploy it again" in done.stderr
 
 
 @pytest.mark.on("modal")
@@ -156,6 +160,34 @@ def test_sessions_that_only_the_machine_has_open_and_resume(stored):
             stored.assert_resumes_without_paying_again(shown["paused"])
         finally:
             server.terminate()
+
+
+@pytest.mark.on("local")
+def test_an_interrupted_evaluation_goes_on_without_paying_again(account, tmp_path):
+    """The release found it by a hash of its target and its rollouts. Here the target is a plain server."""
+    seed, policy = (
+        {"system": "Route the ticket. Know refund."},
+        {"provider": "openai", "model": "gpt-4o-mini"},
+    )
+    ids = [f"test:{number}" for number in range(8)]
+    rows = {each: {"task": {"task_id": each, "split": "test", "ticket": f"Ticket {each}"}} for each in ids}
+
+    def question(target):
+        asked = json.dumps([[target, [seed, rows, [[seed, policy]], 3]]], sort_keys=True)
+        return f"evaluation-{hashlib.sha256(asked.encode()).hexdigest()[:24]}"
+
+    with loaded(2, account, tmp_path) as stored:
+        url = stored.shown["machine"]["url"]
+        keys = question(url), question("http://127.0.0.1:35835 dbfc0fc93f38")
+        with closing(sqlite3.connect(tmp_path / "state/sessions/sessions.db")) as database, database:
+            assert database.execute("UPDATE journal SET session = ? WHERE session = ?", keys).rowcount == 1
+        with snapshots.serve_task(url.rpartition(":")[2], tmp_path) as server:
+            try:
+                (found,) = stored.lines("eval", url, "--repeats", 3)
+            finally:
+                server.terminate()
+    assert (found["evaluation_id"], found["results"][0]["reward"]) == ("eval_18fe43e6c05e", 0.25)
+    assert len((tmp_path / "ran").read_text().splitlines()) == 24 - 7
 
 
 def test_down_removes_a_deployment_and_saves_its_sessions(stored):

@@ -123,7 +123,8 @@ def older_machine(query: Callable[..., list[Any]]) -> Iterator[tuple[str, bytes]
         else:
             yield shared_dict(f"journal-{name}", by_key("journal", name))
     for session_id, body in query("SELECT id, body FROM sessions"):
-        record = _drop_link_concurrency(json.loads(body)) | {"rollouts": paid.get(session_id) or 0}
+        record = _drop_link_concurrency(json.loads(body))
+        record["rollouts"] = paid.get(session_id) or 0
         events = {f"event/{key}": event for key, event in by_key("events", session_id).items()}
         yield shared_dict(f"state-{session_id}", record | events)
         ids = [session_id, *([record["hosted"]["session_id"]] if record["hosted"] else [])]

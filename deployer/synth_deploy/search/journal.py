@@ -312,11 +312,6 @@ def revisions_of(scores: Iterable[Score]) -> list[str]:
     return list(dict.fromkeys(each.revision for each in scores if each.revision))
 
 
-def rollouts_paid(stored: Json) -> int:
-    """Return how many rollouts an entry has paid for, without decoding it."""
-    return int(stored.get("tries", 0))
-
-
 def key_of(kind: str, *parts: object) -> str:
     """Make a key that is the same whenever the parts are."""
     return f"{kind}-{hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]}"

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from starlette.datastructures import Headers
@@ -110,7 +111,7 @@ class PlatformRunner:
             self._pause_without_libraries(session_id, int(run), error)
             return None
         service = GatewayService(self._backend, self._queue, self._loop)
-        context = service.runner_context(self._secrets)
+        context = partial(service.runner_context, self._secrets)
         runner = Runner(service.store, session_id, int(run), context, seconds, self._backend.timing.lease)
         alive_for(runner.lease_seconds)
         return runner.run(heartbeat=lambda: alive_for(runner.lease_seconds))

@@ -18,17 +18,16 @@ from synth_deploy.common.process import Terminated
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.contract.client import TaskClient
 from synth_deploy.contract.json_values import Json
-from synth_deploy.contract.masking import Mask, masked
+from synth_deploy.contract.masking import masked
 from synth_deploy.deploying.deployment import BaseDeployment
 from synth_deploy.platform.base import ServedBy
 from synth_deploy.project.settings import Count, Settings
 from synth_deploy.search.findings import Findings, Result
-from synth_deploy.search.journal import JournalReader, key_of, rollouts_paid
+from synth_deploy.search.journal import JournalReader, key_of
 from synth_deploy.search.program import Program
 from synth_deploy.search.request import Dollars, Prices, RowChoice, Seeds, SessionRequest, Url
 from synth_deploy.search.rollouts import MOST_AT_ONCE, PATIENCE_SECONDS
 from synth_deploy.search.rows import HELDOUT_SPLITS, Splits, split_names
-from synth_deploy.search.variables import own_keys
 from synth_deploy.sessions.evaluation import Line, RolloutList, read_findings
 from synth_deploy.sessions.machine import (
     DeploymentService,
@@ -144,17 +143,16 @@ def run_evaluation(
     request = _request(service, target, rollouts, options)
     session = _open(service, question, request, rollouts, fresh=options.fresh)
 
-    total, entries = len(rollouts.by_key()), service.store.journal(session.id).entries()
+    total, journal = len(rollouts.by_key()), JournalReader(service.store.journal(session.id), None)
     reporter.note(f"Scoring {len(rollouts.rows):,} {rollouts.split!r} rows: {total:,} rollouts.")
-    if paid := sum(rollouts_paid(entry) > 0 for entry in entries.values()):
+    if paid := sum(each.tries > 0 for each in journal.rollouts.values()):
         reporter.note(f"Resuming: {paid:,} of them are paid for already. To start anew, add --fresh.")
     if session.status != "completed":
         session = _run(service, session, target, total, reporter)
     if not session.results:
         stopped = f"The evaluation was {session.status} by another command."
         raise SessionError(session.detail or stopped, hint=session.hint or "")
-    mask = Mask([target.url, target.token or "", *own_keys()])
-    findings = read_findings(request, rollouts, JournalReader(service.store.journal(session.id), None), mask)
+    findings = read_findings(service.store, replace(session, request=request), target.url, target.token or "")
     if session.status == "completed":
         service.store.set_in_index({question: None})
     return findings
@@ -251,12 +249,11 @@ def _run(
 ) -> SessionRecord:
     """Start the evaluation, and wait until it stops. Ctrl-C pauses it."""
     here, shown = _CommandLauncher(service, target), 0
+    runs_here = session.request.runner != ON_PLATFORM
     try:
-        if session.request.runner == ON_PLATFORM:
-            service.start(session.id)
+        service.start(session.id, RunnerChoice(here) if runs_here else None)
+        if not runs_here:
             reporter.note("It runs in the deployment. If this command is lost, run it again for the results.")
-        else:
-            service.start(session.id, RunnerChoice(here))
         with reporter.progress(total) as advance:
             while True:
                 session = service.get(session.id)
@@ -266,17 +263,18 @@ def _run(
                 if session.status != "running":
                     break
                 time.sleep(service.store.poll_seconds)
-        here.wait()
+        if runs_here:
+            service.wait_for_runner(session)
     except (KeyboardInterrupt, Terminated):
         with suppress(SessionError):  # It has just ended.
             service.pause(session.id)
         reporter.note(session.resume_hint)
-        if here.is_alive(session):
+        if runs_here:
             reporter.note("Collecting the rollouts under way. Ctrl-C again leaves without them.")
-            here.wait()
+            service.wait_for_runner(service.get(session.id))
         raise
     finally:
-        here.stop()
+        here.stopped.set()
     return session
 
 
@@ -284,41 +282,21 @@ class _CommandLauncher:
     """Runs an evaluation on a thread of this command, which alone has its token and its temporary task."""
 
     def __init__(self, service: MachineService, target: EvaluatedTask) -> None:
-        self.name = service.processes.name
-        self._service = service
-        self._context = RunnerContext(
-            partial(TaskClient, target.url, target.token),
-            target.at_once,
-            log="this command's output",
-            token=target.token or "",
-        )
-        self._runner: Runner | None = None
-        self._done = threading.Event()
+        self.name, self.is_alive = service.processes.name, service.processes.is_alive
+        self.stopped = threading.Event()
+        self._service, self._target = service, target
 
     def start(self, session: SessionRecord) -> None:
-        alive = self._service.processes.mark_alive(session)
-        runner = self._runner = Runner(self._service.store, session.id, session.run, lambda _: self._context)
+        target, alive = self._target, self._service.processes.mark_alive(session)
+        connect = partial(TaskClient, target.url, target.token)
+        context = RunnerContext(connect, target.at_once, "this command's output", token=target.token or "")
+        runner = Runner(self._service.store, session.id, session.run, lambda _: context, stopped=self.stopped)
 
         def run() -> None:
-            try:
+            with alive:
                 runner.run_until_done()
-            finally:
-                alive.close()
-                self._done.set()
 
         threading.Thread(target=run, daemon=True).start()
-
-    def is_alive(self, session: SessionRecord) -> bool:
-        return self._runner is not None and not self._done.is_set()
-
-    def wait(self) -> None:
-        """Return once the runner has left, if one was started."""
-        if self._runner:
-            self._done.wait()
-
-    def stop(self) -> None:
-        if self._runner:
-            self._runner.stop()
 
 
 def check_gates(results: Sequence[Result], min_reward: float | None, no_worse: bool) -> None:

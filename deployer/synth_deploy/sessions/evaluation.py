@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Self
 
@@ -24,6 +24,8 @@ from synth_deploy.search.scores import unread_objective_notes
 from synth_deploy.search.shapes import Candidate
 from synth_deploy.search.statistics import PairedTest, mean_interval, paired_test
 from synth_deploy.search.variables import own_keys
+from synth_deploy.sessions.record import SessionRecord
+from synth_deploy.sessions.store import SessionStore
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,11 @@ class RolloutList:
     repeats: int
 
     @classmethod
-    def read(cls, fields: Json) -> Self:
-        stored = cls(**fields)
-        return replace(stored, lines=[Line(**line) for line in fields["lines"]])
+    def read(cls, store: SessionStore, evaluation_id: str) -> Self:
+        """Read the list that is stored for an evaluation."""
+        fields = store.rollout_list(evaluation_id)
+        fields["lines"] = [Line(**line) for line in fields["lines"]]
+        return cls(**fields)
 
     @property
     def identity(self) -> object:
@@ -99,25 +103,25 @@ def summarize(request: SessionRequest, rollouts: RolloutList, journal: JournalRe
     """Sum up the rollouts that a journal has so far, in the form that `eval --json` prints."""
     scores = _scores_by_line(rollouts, journal)
     return {
-        "results": _table(rollouts, scores, PriceList(request.prices)),
+        "results": _table(request, rollouts, scores),
         "split": rollouts.split,
         "notes": _notes(rollouts.lines, scores),
     }
 
 
-def read_findings(
-    request: SessionRequest, rollouts: RolloutList, journal: JournalReader, mask: Mask
-) -> Findings:
-    """An evaluation's results so far, with every rollout's score, from its journal."""
-    scores = _scores_by_line(rollouts, journal)
+def read_findings(store: SessionStore, evaluation: SessionRecord, *credentials: str) -> Findings:
+    """An evaluation's results so far, with every row and score. Rows have the `credentials` masked."""
+    rollouts, journal = (
+        RolloutList.read(store, evaluation.id),
+        JournalReader(store.journal(evaluation.id), None),
+    )
+    mask = Mask([*credentials, *own_keys()])
     return Findings(
-        evaluation_id=journal.session_id,
+        evaluation_id=evaluation.id,
         task=rollouts.title,
-        split=rollouts.split,
-        results=_table(rollouts, scores, request.price_list),
         inputs={row: mask.everywhere(row_content(fields)) for row, fields in rollouts.rows.items()},
-        rollouts=scores,
-        notes=_notes(rollouts.lines, scores),
+        rollouts=_scores_by_line(rollouts, journal),
+        **summarize(evaluation.request, rollouts, journal),
     )
 
 
@@ -130,10 +134,10 @@ def _scores_by_line(rollouts: RolloutList, journal: JournalReader) -> list[Score
     return [{row: of_row(line, row) for row in rollouts.rows} for line in rollouts.lines]
 
 
-def _table(rollouts: RolloutList, scores: list[Scores], prices: PriceList) -> list[Result]:
+def _table(request: SessionRequest, rollouts: RolloutList, scores: list[Scores]) -> list[Result]:
     """Sum up every line, and mark the best one and the cheapest that is no worse."""
     results = [
-        _summarize(line, scores[index], scores[0] if index else None, prices)
+        _line_result(line, scores[index], scores[0] if index else None, request)
         for index, line in enumerate(rollouts.lines)
     ]
     # Where --max-cost let one line run on a row and not another, that row must not decide between them.
@@ -159,7 +163,7 @@ def _table(rollouts: RolloutList, scores: list[Scores], prices: PriceList) -> li
     return results
 
 
-def _summarize(line: Line, scores: Scores, baseline: Scores | None, prices: PriceList) -> Result:
+def _line_result(line: Line, scores: Scores, baseline: Scores | None, request: SessionRequest) -> Result:
     """Sum up one line's scores, and compare them with the first line's."""
     by_row, rollouts = _row_rewards(scores), _flat(scores)
     rewards = [reward for reward in by_row.values() if reward is not None]
@@ -179,7 +183,7 @@ def _summarize(line: Line, scores: Scores, baseline: Scores | None, prices: Pric
         "objectives": {name: fmean(means) for name, means in objectives.items()},
         "objective_rows": {name: len(means) for name, means in objectives.items()},
         "tokens": sum(each.tokens for each in rollouts),
-        "dollars": _dollars(rollouts, prices),
+        "dollars": _dollars(rollouts, PriceList(request.prices, [line.policy["provider"]])),
         "estimated": any(usage.get("estimated_calls") for each in rollouts for usage in each.usage),
         "seconds": median(seconds) if seconds else None,
         "verdict": _verdict(test) if baseline else "baseline",

@@ -69,20 +69,16 @@ class GatewayService(Service):
         return RunnerChoice(self._launcher, obstacle=self._obstacle(session))
 
     def runner_context(
-        self, secrets: Callable[[Revision], Mapping[str, str]]
-    ) -> Callable[[SessionRecord], RunnerContext]:
-        """How a runner gets its context. That is built as the work starts, so a fault counts as a crash."""
-
-        def context(session: SessionRecord) -> RunnerContext:
-            record = self._record()
-            if (revision := record.revision(record.current)) is None:
-                raise SessionError("The deployment's first revision has not passed its check yet.")
-            connect, description = self.connect(session.request)
-            variables = deployment_variables(record, description, secrets(revision), session.request)
-            log = f"the deployment's log: synth-deploy logs {record.name}"
-            return RunnerContext(connect, revision.at_once, log, variables)
-
-        return context
+        self, secrets: Callable[[Revision], Mapping[str, str]], session: SessionRecord
+    ) -> RunnerContext:
+        """What a runner in the deployment needs for the session. `secrets` reads those of a revision."""
+        record = self._record()
+        if record.serving is None:
+            raise SessionError("The deployment's first revision has not passed its check yet.")
+        connect, description = self.connect(session.request)
+        variables = deployment_variables(record, description, secrets(record.serving), session.request)
+        log = f"the deployment's log: synth-deploy logs {record.name}"
+        return RunnerContext(connect, record.serving.at_once, log, variables)
 
     def create_api(self) -> ASGIApp:
         """The sessions API for this deployment's own URL."""

@@ -74,9 +74,6 @@ class MachineService(Service):
         """What a runner on this machine needs for the session."""
         return RunnerContext(partial(TaskClient, session.url), None, str(self.processes.log(session.id)))
 
-    def remember(self, session: SessionRecord) -> None:
-        """Note where the session is stored, so that its id finds it without a search of every account."""
-
     def _choose_this_machine(self, session: SessionRecord, why: str) -> RunnerChoice:
         """Choose a background process as the runner, noting what this machine lacks to start it."""
         return RunnerChoice(self.processes, why, None if session.is_evaluation else obstacle(session.request))
@@ -94,7 +91,9 @@ class DeploymentService(MachineService):
         super().__init__(store, self.platform)
 
     def link(self) -> Link:
-        return _link_to(self.deployment, self.deployment.record())
+        # Every new session and run asks for this first. An earlier release could not read what they store.
+        (record := self.deployment.record()).check_is_current_release()
+        return _link_to(self.deployment, record)
 
     def default_settings(self) -> Json:
         return default_settings(self.deployment.record(), self.deployment.description, self.store)
@@ -129,16 +128,15 @@ class DeploymentService(MachineService):
         return RunnerChoice(self.platform, "because the proposer's key is there")
 
     def prepare(self, session: SessionRecord, launcher: Launcher) -> None:
-        (record := self.deployment.record()).check_is_current_release()
         if self.is_stopped():
-            raise SessionError(f"{record.name} is stopped.", hint="Deploy it again to serve it.")
+            raise SessionError(f"{self.deployment.name} is stopped.", hint="Deploy it again to serve it.")
         if launcher is self.platform:
             upload_libraries(self.deployment, self.store)
-        elif not (session.is_evaluation or _has_working_key(session, record)):
+        elif not (session.is_evaluation or _has_working_key(session, self.deployment.record())):
             self.revoke_key(session)
             endpoint = next(iter(model_endpoints(session.request.fields()["policy"])), None)
             key_id, url = self.deployment.issue_key(pinned=True, base_url=endpoint)
-            request = session.request.model_copy(update={"container_url": record.url})
+            request = session.request.model_copy(update={"container_url": self.deployment.url})
             self.store.update(
                 session.id, lambda now: replace(now, key_id=key_id, keyed_url=url, request=request)
             )

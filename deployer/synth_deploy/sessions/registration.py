@@ -4,7 +4,6 @@ A deployment has at most one open session. A pending one takes new settings, and
 """
 
 import sys
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +21,7 @@ from synth_deploy.search.entry import obstacle
 from synth_deploy.search.plan import Plan
 from synth_deploy.search.program import Program
 from synth_deploy.search.request import SessionRequest
-from synth_deploy.search.shapes import FINISHED, Status
+from synth_deploy.search.shapes import FINISHED, LIVE, Status
 from synth_deploy.sessions.defaults import SETTINGS, deployed_settings, request_over
 from synth_deploy.sessions.hosted.service import configured_url, destination
 from synth_deploy.sessions.libraries import upload_libraries
@@ -38,7 +37,7 @@ from synth_deploy.sessions.prompts import SEED, lasting_source, resolve, session
 from synth_deploy.sessions.record import ON_PLATFORM, SessionRecord, new_id
 from synth_deploy.sessions.saved import write_saved
 from synth_deploy.sessions.service import as_session_errors
-from synth_deploy.sessions.session import Session, live_session, unfinished
+from synth_deploy.sessions.session import Session, unfinished
 from synth_deploy.sessions.store import detached
 
 _PATIENCE_SECONDS = 10
@@ -54,38 +53,11 @@ class NoteReporter(Reporter):
 # A deployment's session
 
 
-def register(
-    deployment: BaseDeployment,
-    settings: Settings,
-    reporter: Reporter,
-    *,
-    start: bool,
-    remember: Callable[[str], None] = lambda session_id: None,
-) -> Session:
-    """Give a deployment its session, as every deploy does. `remember` gets its id before it starts."""
-    try:
-        service = deployment_service(deployment)
-        if session := live_session(service):
-            status = session.summary()["status"]
-            reporter.note(f"Session {session.session_id} is {status}, and keeps its own settings.")
-            is_to_start = start and status == "paused"
-        else:
-            chosen = deployment.description.from_script.get("defaults", {})
-            settings = Settings.parse(chosen | settings.model_dump(exclude_unset=True))
-            request = _request(service, settings, deployment.url, {})
-            pending = _store_pending(service, request, {"start_from": settings.start_from})
-            session, is_to_start = Session(pending.id), offer(pending, reporter, start=start)
-    except SynthDeployError as error:
-        retry = f"synth-deploy session create {deployment.name} --on {deployment.platform.name}"
-        raise SessionError(
-            f"{deployment.name} is up, but its session was not registered. {error.message}",
-            detail=error.detail,
-            hint=f"{error.hint}\nTo try again: {retry}".strip(),
-        ) from None
-    remember(session.session_id)
-    if is_to_start:
-        _start(session)
-    _serve_api(service, reporter)
+def register(deployment: BaseDeployment, settings: Settings, reporter: Reporter, *, start: bool) -> Session:
+    """Give a deployment its session, as every deploy does."""
+    record = _live_or_pending(deployment, settings, reporter)
+    session = _offer_and_start(record, reporter, start=start)
+    _serve_api(deployment, reporter)
     return session
 
 
@@ -93,27 +65,20 @@ def create(
     deployment: BaseDeployment, options: Mapping[str, Any], reporter: Reporter, *, start: bool
 ) -> Session:
     """Create a deployment's next session. `options` are settings, or fields of the sessions API."""
-    deployment.record().check_is_current_release()
     service = deployment_service(deployment)
     api_fields = SessionRequest.model_fields.keys() - SETTINGS - {"container_url"}
     fields = {name: value for name, value in options.items() if name in api_fields}
     given = {name: value for name, value in options.items() if name not in api_fields}
     settings = Settings.parse(service.default_settings() | given)
     request = _request(service, settings, deployment.url, fields)
-    if session := live_session(service):
-        live = service.store.get(session.session_id)
-        if live.request.fields() != request.fields():
-            raise SessionError(
-                f"{deployment.name} already has a live session, {live.public_id}, with other settings.",
-                hint=f"Let it finish, or end it: synth-deploy session cancel {deployment.name}",
-            )
-        is_to_start = start and live.status == "paused"
-    else:
-        pending = _store_pending(service, request, _own_choices(settings, deployment))
-        session, is_to_start = Session(pending.id), offer(pending, reporter, start=start)
-    if is_to_start:
-        _start(session)
-    _serve_api(service, reporter)
+    record = _live_session(service) or _store_pending(service, request, _own_choices(settings, deployment))
+    if record.request.fields() != request.fields():
+        raise SessionError(
+            f"{deployment.name} already has a live session, {record.public_id}, with other settings.",
+            hint=f"Let it finish, or end it: synth-deploy session cancel {deployment.name}",
+        )
+    session = _offer_and_start(record, reporter, start=start)
+    _serve_api(deployment, reporter)
     return session
 
 
@@ -128,17 +93,20 @@ def optimize(deployment: BaseDeployment, **options: Any) -> Session:
 def reopen_or_register(
     deployment: BaseDeployment, earlier: str | None, reporter: Reporter, remember: Callable[[str], None]
 ) -> Session:
-    """Go on with the session `earlier` if the deployment has it. Otherwise start a new one."""
+    """Go on with the session `earlier` if the deployment has it, or else start a new one.
+
+    `remember` gets a new session's id before that session starts.
+    """
     service = deployment_service(deployment)
     if earlier and service.store.find(earlier) and (record := service.get(earlier)).status != "cancelled":
         reporter.note(f"Resuming session {earlier}: {record.rollouts:,} rollouts are paid for already.")
-        session = Session(earlier)
-        if record.status != "completed":
-            _start(session)
-        return session
-    if other := live_session(service):
-        other.cancel()
-    return register(deployment, deployment.platform.settings, reporter, start=True, remember=remember)
+        return _offer_and_start(record, reporter, start=True)
+    if other := _live_session(service):
+        Session(other.id).cancel()
+    remember((record := _live_or_pending(deployment, deployment.platform.settings, reporter)).id)
+    session = _offer_and_start(record, reporter, start=True)
+    _serve_api(deployment, reporter)
+    return session
 
 
 def run_to_its_end(session: Session, follow: Callable[[Session], None], reporter: Reporter) -> None:
@@ -152,8 +120,7 @@ def run_to_its_end(session: Session, follow: Callable[[Session], None], reporter
         if session.status()["status"] == "running":
             session.pause()
             reporter.note("Pausing once the rollouts under way have ended. Ctrl-C stops at once.")
-            while service.is_alive(service.store.get(session.session_id)):
-                time.sleep(service.store.poll_seconds)
+            service.wait_for_runner(service.store.get(session.session_id))
         raise
 
 
@@ -165,7 +132,7 @@ def has_work_to_resume(deployment: BaseDeployment) -> bool:
 
 def is_live(deployment: BaseDeployment) -> bool:
     """Whether the deployment has a session that is running or paused."""
-    return live_session(deployment_service(deployment)) is not None
+    return _live_session(deployment_service(deployment)) is not None
 
 
 def release(deployment: BaseDeployment, reporter: Reporter) -> list[Path]:
@@ -190,6 +157,37 @@ def release(deployment: BaseDeployment, reporter: Reporter) -> list[Path]:
         reporter.note("A saved session opens on any machine: synth-deploy session results FILE")
     service.forget_addresses()
     return files
+
+
+def _live_session(service: DeploymentService) -> SessionRecord | None:
+    """The deployment's session that is running or paused, if it has one."""
+    if (latest := service.store.latest()) is None:
+        return None
+    service.remember(latest)
+    if latest.status not in LIVE:
+        return None
+    if latest.hosted:
+        with suppress(SessionError):  # This stores its status. Without an answer it is live, as it last was.
+            Session(latest.id).status()
+    latest = service.get(latest.id)
+    return latest if latest.status in LIVE else None
+
+
+def _live_or_pending(deployment: BaseDeployment, settings: Settings, reporter: Reporter) -> SessionRecord:
+    """The live session of a deployment that was just deployed, or else a pending one with its settings."""
+    try:
+        if live := _live_session(service := deployment_service(deployment)):
+            reporter.note(f"Session {live.public_id} is {live.status}, and keeps its own settings.")
+            return live
+        chosen = deployment.description.from_script.get("defaults", {})
+        settings = Settings.parse(chosen | settings.model_dump(exclude_unset=True))
+        request = _request(service, settings, deployment.url, {})
+        return _store_pending(service, request, {"start_from": settings.start_from})
+    except SynthDeployError as error:
+        retry = f"synth-deploy session create {deployment.name} --on {deployment.platform.name}"
+        raise _failure(
+            f"{deployment.name} is up, but its session was not registered.", error, retry
+        ) from None
 
 
 def _store_pending(service: DeploymentService, request: SessionRequest, choices: Json) -> SessionRecord:
@@ -225,10 +223,10 @@ def _own_choices(settings: Settings, deployment: BaseDeployment) -> Json:
     return {name: value for name, value in chosen.items() if name not in deployed}
 
 
-def _serve_api(service: DeploymentService, reporter: Reporter) -> None:
+def _serve_api(deployment: BaseDeployment, reporter: Reporter) -> None:
     """Give the deployment the libraries with which its URL answers for sessions, and starts them."""
     try:
-        upload_libraries(service.deployment, service.store)
+        upload_libraries(deployment, deployment_service(deployment).store)
     except PackagingError as error:
         reporter.note(f"The deployment's URL does not serve the sessions API. {error}")
 
@@ -240,10 +238,7 @@ def create_for_url(url: str, options: Mapping[str, Any], reporter: Reporter, *, 
     """Create a session for any URL that serves the container contract. `options` are settings."""
     service = service_for_url(url)
     settings = Settings.parse({**service.default_settings(), **options})
-    pending = _add(service, _request(service, settings, url, {}))
-    if offer(pending, reporter, start=start):
-        _start(Session(pending.id))
-    return Session(pending.id)
+    return _offer_and_start(service.add(_request(service, settings, url, {})), reporter, start=start)
 
 
 def add_from_fields(fields: Json) -> tuple[MachineService, SessionRecord]:
@@ -252,20 +247,13 @@ def add_from_fields(fields: Json) -> tuple[MachineService, SessionRecord]:
     service = service_for_url(url)
     request = request_over(Settings.parse(service.default_settings()), url, fields)
     _copy_earlier_session(service, request)
-    return service, _add(service, request)
+    return service, service.add(request)
 
 
 def start_from_fields(fields: Json) -> Session:
     """Create and start a session for the `policy_optimization` object of the sessions API."""
     _, pending = add_from_fields(fields)
-    offer(pending, NoteReporter(), start=True)
-    _start(session := Session(pending.id))
-    return _warn_if_pending(session)
-
-
-def _add(service: MachineService, request: SessionRequest) -> SessionRecord:
-    service.remember(session := service.add(request))
-    return session
+    return _warn_if_pending(_offer_and_start(pending, NoteReporter(), start=True))
 
 
 # The request, and `--from`
@@ -298,7 +286,20 @@ def _copy_earlier_session(service: MachineService, request: SessionRequest) -> N
 # Offering and starting
 
 
-def offer(session: SessionRecord, reporter: Reporter, *, start: bool) -> bool:
+def _offer_and_start(record: SessionRecord, reporter: Reporter, *, start: bool) -> Session:
+    """Start a pending session if `start` or the user says so. A stopped one goes on only with `start`."""
+    session = Session(record.id)
+    try:
+        if record.status == "pending":
+            start = _offer(record, reporter, start=start)
+        if start and record.status not in ("running", "completed"):
+            session.resume()
+    except SynthDeployError as error:
+        raise _failure("The session did not start.", error, record.resume_command) from None
+    return session
+
+
+def _offer(session: SessionRecord, reporter: Reporter, *, start: bool) -> bool:
     """Show what a pending session may spend and where it would run. Returns whether to start it."""
     request, api_url, service = session.request, destination(session.request), service_of(session.id)
     model = "the script's model" if request.policy.is_tasks_own else request.policy.model
@@ -340,7 +341,7 @@ def resume(session: Session, runner: str | None, reporter: Reporter) -> Status:
         request = SessionRequest.parse(record.request.fields() | {"runner": runner})
         record = store.update(record.id, lambda now: replace(now, request=request))
     if record and record.status == "pending" and not record.is_evaluation:
-        offer(record, reporter, start=True)
+        _offer(record, reporter, start=True)
     return session.resume()
 
 
@@ -359,16 +360,10 @@ def check_sessions() -> Finding:
     return Finding(True, "Sessions can run on this machine.")
 
 
-def _start(session: Session) -> None:
-    """Start a session that was just created. If that fails, the error says how to try again."""
-    try:
-        session.resume()
-    except SynthDeployError as error:
-        retry = f"synth-deploy session resume {session.session_id}"
-        hint = error.hint if retry in error.hint else f"{error.hint}\nTo try again: {retry}".strip()
-        raise SessionError(
-            f"The session did not start. {error.message}", detail=error.detail, hint=hint
-        ) from None
+def _failure(what: str, cause: SynthDeployError, retry: str) -> SessionError:
+    """An error that says what failed and why, with the command that tries again."""
+    hint = cause.hint if retry in cause.hint else f"{cause.hint}\nTo try again: {retry}".strip()
+    return SessionError(f"{what} {cause.message}", detail=cause.detail, hint=hint)
 
 
 def _warn_if_pending(session: Session) -> Session:

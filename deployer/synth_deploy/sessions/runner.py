@@ -22,7 +22,7 @@ from synth_deploy.search.costs.spending import spending
 from synth_deploy.search.delivery import expect_deployment
 from synth_deploy.search.earlier import EarlierSession
 from synth_deploy.search.entry import Connect, optimize
-from synth_deploy.search.journal import HopelessError, Journal, JournalReader, PauseError, Stop, rollouts_paid
+from synth_deploy.search.journal import HopelessError, Journal, JournalReader, PauseError, Stop
 from synth_deploy.search.rollouts import AT_ONCE_FOR_ANY_URL, MOST_AT_ONCE
 from synth_deploy.search.shapes import Event, State
 from synth_deploy.search.variables import Variables, variable
@@ -70,18 +70,18 @@ class Runner:
         context: Callable[[SessionRecord], RunnerContext],
         seconds: float = math.inf,
         lease_seconds: float = LEASE_SECONDS,
+        stopped: threading.Event | None = None,
     ) -> None:
-        """`seconds` is how long the platform lets this runner live."""
+        """`seconds` is how long the platform lets this runner live.
+
+        Once `stopped` is set, it starts nothing more, and leaves the rollouts under way to the next runner.
+        """
         self.lease_seconds = min(lease_seconds, max(seconds / 10, 2))
         self._store, self._id, self._run, self._context = store, session_id, run, context
         self._work_seconds = max(seconds - _LONGEST_CALL_SECONDS, seconds / 2)
-        self._stopped = threading.Event()
+        self._stopped = stopped or threading.Event()
         self._journal: _RunJournal | None = None
         self._crash = ""
-
-    def stop(self) -> None:
-        """Start nothing more, and leave the rollouts under way for the next runner to collect."""
-        self._stopped.set()
 
     def run_until_done(self) -> None:
         """Work until the run has stopped, for a runner that no platform starts again."""
@@ -133,11 +133,11 @@ class Runner:
                     heartbeat()
                 with suppress(StorageError):  # The work can pay for nothing meanwhile.
                     if not retry(lease.is_held):
-                        self.stop()
+                        self._stopped.set()
                     elif self._journal:
                         self._journal.report_progress()
         except BaseException:  # The platform is taking the container away.
-            self.stop()
+            self._stopped.set()
             if done.wait(_LEAVING_SECONDS):
                 self._store.update(self._id, self._count_exit)
             raise
@@ -194,7 +194,7 @@ class Runner:
             if session.link:
                 expect_deployment(journal)
             if session.is_evaluation:
-                rollouts = RolloutList.read(self._store.rollout_list(self._id))
+                rollouts = RolloutList.read(self._store, self._id)
                 results = evaluate(request, rollouts, context.connect, context.token, at_once, journal)
             else:
                 earlier = earlier_session(self._store, session)
@@ -249,21 +249,18 @@ class _RunJournal:
         self._store, self._run, self._stopped = store, run, stopped
         self.log = store.open_journal(session.id)
         self.entries, self.details, self.flush = self.log.entries, self.log.details, self.log.flush
-        self._paid = {key: rollouts_paid(entry) for key, entry in self.entries().items()}
-        self.rollouts = sum(self._paid.values())
-        self._reported = -1
         self._stops_at = time.time() + seconds  # From now, so that even a slow start leaves time to work.
-        self._counting = threading.Lock()
         self._costed_at = -math.inf
         self.typed = Journal(self)
 
+    @property
+    def rollouts(self) -> int:
+        """How many rollouts the journal shows as paid for."""
+        return sum(each.tries for each in list(self.typed.rollouts.values()))
+
     def append(self, key: str, entry: Json, details: Json | None = None) -> None:
         self.log.append(key, entry, details)
-        with self._counting:
-            paid = rollouts_paid(entry)
-            self.rollouts += paid - self._paid.get(key, 0)
-            self._paid[key] = paid
-        if self._store.link is None:  # Unlike a deployment, just any URL may not give a result twice.
+        if self._store.link is None:  # A deployment gives a result again when asked. Another server may not.
             self.flush()
 
     def plan(self) -> Json | None:
@@ -289,14 +286,12 @@ class _RunJournal:
         return "paused" if run != self._run and status != "cancelled" else status
 
     def report_progress(self) -> None:
-        """Store how many rollouts are paid for if that has changed, and now and then what they cost."""
-        rollouts = self.rollouts
+        """Store how many rollouts are paid for, and now and then what they cost."""
         if time.time() - self._costed_at > _COST_SECONDS:
             self._costed_at = time.time()
             self._store.update(self.session_id, self.with_spending)
-        elif rollouts != self._reported:
+        else:
             self._store.update(self.session_id, lambda now: replace(now, rollouts=self.rollouts))
-        self._reported = rollouts
 
     def with_spending(self, session: SessionRecord) -> SessionRecord:
         """The record with the rollouts and the dollars that the journal shows as spent."""

@@ -7,6 +7,7 @@
 The service only changes the record in the `store`, and asks one of the `launchers` for a `runner`.
 """
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -77,11 +78,16 @@ class Service(ABC):
         """Try to revoke the URL key of a session that has ended."""
         return
 
+    def remember(self, session: SessionRecord) -> None:
+        """Note on this machine where a session is stored, so that its id finds it without a search."""
+        return
+
     # Changing a session
 
     def add(self, request: SessionRequest) -> SessionRecord:
         """Store a new, pending session."""
         self.store.add(session := self.with_plan(SessionRecord(new_id(), request, link=self.link())))
+        self.remember(session)
         return session
 
     def with_plan(self, session: SessionRecord) -> SessionRecord:
@@ -98,10 +104,10 @@ class Service(ABC):
 
     def start(self, session_id: str, choice: RunnerChoice | None = None) -> Status:
         """Start or resume a session. One that is pending and lacks a model key stays so, and says why."""
-        if _can_start(session := self._own(session_id)):
+        if _can_start(session := self._get_own(session_id)):
             choice = choice or self.choose_runner(session)
             if choice.obstacle:
-                return self._status(self._hold_back(session, choice.obstacle))
+                return self._status(self._explain_obstacle(session, choice.obstacle))
             with self.store.lock():
                 if _can_start(session := self._pause_if_abandoned(session.id)):
                     session = self._launch(session, choice.launcher)
@@ -115,7 +121,7 @@ class Service(ABC):
                 raise _too_late(session, "paused")
             return replace(session, status="paused")
 
-        return self._status(self.store.update(self._own(session_id).id, pause))
+        return self._status(self.store.update(self._get_own(session_id).id, pause))
 
     def cancel(self, session_id: str, *, revoke: bool = True) -> Status:
         """End a session for good, and revoke its URL key."""
@@ -125,13 +131,11 @@ class Service(ABC):
                 raise _too_late(session, "cancelled")
             return replace(session, status="cancelled", detail=None, hint=None)
 
-        session = self._own(session_id)
+        session = self._get_own(session_id)
         with self.store.lock():
             session = self.store.update(session.id, cancel)
         # The runner needs its key for a moment longer, to terminate the rollouts under way.
-        for _ in Tries(_WIND_DOWN_SECONDS, first_pause=0.02, growth=1):
-            if not self.is_alive(session):
-                break
+        self.wait_for_runner(session, _WIND_DOWN_SECONDS)
         if revoke:
             self.revoke_key(session)
         return self._status(self.store.read(session.id))
@@ -150,6 +154,12 @@ class Service(ABC):
         launcher = self._launchers.get(session.runner or "")
         return launcher.is_alive(session) if launcher else self.store.has_runner(session)
 
+    def wait_for_runner(self, session: SessionRecord, seconds: float = math.inf) -> None:
+        """Return once the runner of a session that was stopped has left, or after `seconds`."""
+        for _ in Tries(seconds, first_pause=0.02, longest_pause=self.store.poll_seconds, growth=1.3):
+            if not self.is_alive(session):
+                break
+
     def status(self, session_id: str) -> Status:
         if (session := self.get(session_id)).status in FINISHED and session.key_id:
             self.revoke_key(session)
@@ -163,17 +173,15 @@ class Service(ABC):
 
     def results(self, session_id: str) -> Results:
         """The session's results and what it has spent. While it is unfinished, the best so far."""
-        session = self._own(session_id)
+        session = self._get_own(session_id)
         empty: Json = {"session_id": session.id, "status": session.status, "best_prompt": None, "history": []}
         results = empty | session.results
         if not session.is_evaluation:
             journal = JournalReader(self.store.journal(session.id), session.plan)
             results |= account(journal, session.results, completed=session.status == "completed")
         elif not session.results and session.rollouts:  # It was stopped, and its rollouts are paid for.
-            rollouts = RolloutList.read(self.store.rollout_list(session.id))
-            results |= summarize(
-                session.request, rollouts, JournalReader(self.store.journal(session.id), None)
-            )
+            journal = JournalReader(self.store.journal(session.id), None)
+            results |= summarize(session.request, RolloutList.read(self.store, session.id), journal)
         return cast(Results, results)
 
     def events(self, session_id: str, after: int) -> tuple[list[Event], State]:
@@ -186,7 +194,7 @@ class Service(ABC):
 
     def stream(self, session_id: str, *, through_pauses: bool) -> Iterator[Event]:
         """Yield every event until the session finishes. Raises if it stands still though nobody paused it."""
-        session_id, seen = self._own(session_id).id, 0
+        session_id, seen = self._get_own(session_id).id, 0
         while True:
             events, status = self.events(session_id, seen)
             seen += len(events)
@@ -203,15 +211,15 @@ class Service(ABC):
 
     def _launch(self, before: SessionRecord, launcher: Launcher) -> SessionRecord:
         """Store the session as running, and start its runner. The caller holds the store's lock."""
+        link = self.link()
         is_search_of_deployment = self.store.link is not None and not before.is_evaluation
         if is_search_of_deployment:
-            self._refuse_second(before)
+            self._refuse_second_live(before)
         self.prepare(before, launcher)
         if is_search_of_deployment:
             self.store.set_in_index({"latest": before.id})
         if before.run and not self.is_alive(before):
             self.store.clear_dead_runner(before.id)
-        link = self.link()
 
         def run(now: SessionRecord) -> SessionRecord:
             now = replace(now, status="running", detail=None, hint=None, link=link)
@@ -229,7 +237,7 @@ class Service(ABC):
             raise
         return session
 
-    def _refuse_second(self, session: SessionRecord) -> None:
+    def _refuse_second_live(self, session: SessionRecord) -> None:
         """Raise if the deployment has a live session other than this one."""
         if (latest := self.store.latest()) is None or latest.id == session.id:
             return
@@ -240,7 +248,7 @@ class Service(ABC):
             )
         self.revoke_key(latest)
 
-    def _hold_back(self, session: SessionRecord, obstacle: SessionError) -> SessionRecord:
+    def _explain_obstacle(self, session: SessionRecord, obstacle: SessionError) -> SessionRecord:
         """Store why a pending session cannot start. For any other session, raise that."""
         obstacle.hint += f"\nThen run: {session.resume_command}"
         if session.status != "pending":
@@ -266,7 +274,7 @@ class Service(ABC):
 
         return self.store.update(session_id, pause)
 
-    def _own(self, session_id: str) -> SessionRecord:
+    def _get_own(self, session_id: str) -> SessionRecord:
         """The record of a session that our own runners work on. Raises for a hosted one."""
         if hosted := (session := self.get(session_id)).hosted:
             raise SessionError(f"The session {session.public_id} is run by {hosted.api_url}.")

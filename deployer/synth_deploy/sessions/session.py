@@ -2,19 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from synth_deploy.common.errors import SessionError, SynthDeployError, UsageError
 from synth_deploy.contract.json_values import Json
-from synth_deploy.contract.masking import Mask
 from synth_deploy.deploying.accounts import find_deployment
 from synth_deploy.project.settings import NAME_PATTERN
 from synth_deploy.search.journal import JournalReader
-from synth_deploy.search.shapes import LIVE, Event, Results, Status
-from synth_deploy.search.variables import own_keys
+from synth_deploy.search.shapes import Event, Results, Status
 from synth_deploy.sessions import machine
-from synth_deploy.sessions.evaluation import RolloutList, read_findings
+from synth_deploy.sessions.evaluation import read_findings
 from synth_deploy.sessions.hosted.service import HostedService, configured_url, destination
 from synth_deploy.sessions.machine import DeploymentService, MachineService
 from synth_deploy.sessions.record import SessionRecord
@@ -96,16 +93,13 @@ class Session:
 
         status, results = self.status(), self.results()
         store, record = self._own.store, self._record()
-        # Read last, so that it has every prompt and rollout that the results name.
-        journal = (
-            JournalReader(store.journal(record.id), record.plan) if record and not record.hosted else None
-        )
-        if record and journal and record.is_evaluation:
-            rollouts = RolloutList.read(store.rollout_list(record.id))
-            findings = read_findings(record.request, rollouts, journal, Mask(own_keys()))
-            report = evaluation_report(findings, status["created_at"])
+        # The journal is read last, so that it has every prompt and rollout that the results name.
+        if record is None or record.hosted:
+            report = session_report(status, results, None)
+        elif record.is_evaluation:
+            report = evaluation_report(read_findings(store, record), status["created_at"])
         else:
-            report = session_report(status, results, journal)
+            report = session_report(status, results, JournalReader(store.journal(record.id), record.plan))
         return write_report(Path(path), report)
 
     @property
@@ -166,18 +160,6 @@ def find_session(which: str, *, with_results: bool = False) -> Session:
     chosen = next((each for each in searches if with_results and each.has_results), searches[0])
     service.remember(chosen)
     return Session(chosen.id)
-
-
-def live_session(service: DeploymentService) -> Session | None:
-    """The deployment's session that is running or paused, if it has one."""
-    if (latest := service.store.latest()) is None:
-        return None
-    service.remember(latest)
-    if (session := Session(latest.id)).summary()["status"] not in LIVE:
-        return None
-    with suppress(SessionError):  # Asks the hosted service. Without an answer it is live, as it last was.
-        session.status()
-    return session if session.summary()["status"] in LIVE else None
 
 
 def _deployment_named(name: str) -> DeploymentService:
