@@ -208,9 +208,7 @@ class LambdaPlatform(Platform):
 
     @translate_errors()
     def runner_queue(self, name: str) -> LambdaRunnerQueue:
-        names = self._account.names(name)
-        queue = f"{self._account.id}/{names.stack}{RUNNER}"
-        return LambdaRunnerQueue(self._account.client, queue)
+        return LambdaRunnerQueue(self._account.client, f"{self._account.id}/{PREFIX}{name}{RUNNER}")
 
     @translate_errors()
     def runner_target(self, name: str) -> Target:

@@ -72,8 +72,7 @@ class ModalPlatform(Platform):
 
     @translate_errors()
     def provision(self, release: Release, record: DeploymentRecord | None, reporter: Reporter) -> Placement:
-        revisions = record.revisions if record else []
-        return provisioning.provision(release, self.own, revisions, reporter, self.settings.check)
+        return provisioning.Provisioner(release, self.own, record.revisions if record else [], reporter).run()
 
     @translate_errors()
     def reconcile(self, record: DeploymentRecord) -> None:

@@ -76,10 +76,10 @@ def package(
 
     dependencies = with_tools(dependencies, reporter)
 
-    editable = [wheel for wheel in dependencies.built if wheel.folder]
+    editable = [built for built in dependencies.built if built.folder]
     roots = [Path(os.path.normpath(project.root / path)) for path in project.spec.paths]
-    roots += [root for wheel in editable for root in wheel.import_roots if root not in roots]
-    if not set(roots) <= set(project.sources.roots) or any(wheel.generated for wheel in editable):
+    roots += [root for built in editable for root in built.import_roots if root not in roots]
+    if not set(roots) <= set(project.sources.roots) or any(built.generated for built in editable):
         sources = read_sources([*project.sources.roots, *roots], project.entry, project.spec)
         project = replace(project, sources=sources)
 

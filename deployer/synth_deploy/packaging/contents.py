@@ -13,7 +13,7 @@ from pathlib import Path
 
 from synth_deploy.common.errors import PackagingError, UsageError
 from synth_deploy.common.reporter import Reporter
-from synth_deploy.packaging.dependencies.wheels import Wheel
+from synth_deploy.packaging.dependencies.builds import Build
 from synth_deploy.packaging.file_selection import (
     OTHER_LANGUAGES,
     CredentialFinder,
@@ -35,7 +35,7 @@ DOTENV_LOADERS = {"dotenv", "decouple", "environs"}
 """These libraries look for `.env` without being told its name."""
 
 
-def choose_files(project: Project, editable: Sequence[Wheel], reporter: Reporter) -> Selection:
+def choose_files(project: Project, editable: Sequence[Build], reporter: Reporter) -> Selection:
     """Choose the files that ship, stop for needed ones that do not, and say what is left out."""
     settings, variables = project.settings, read_variables(project)
     secrets = [
@@ -61,19 +61,19 @@ def choose_files(project: Project, editable: Sequence[Wheel], reporter: Reporter
 
 
 def _select(
-    project: Project, editable: Sequence[Wheel], include: list[str], keys: CredentialFinder
+    project: Project, editable: Sequence[Build], include: list[str], keys: CredentialFinder
 ) -> Selection:
     """Apply the rules for what ships, once, with these include patterns."""
     root = project.root
     selection = Selection(root, include, [_as_pattern(each, root) for each in project.settings.exclude], keys)
     modules = sorted(project.sources.imported, key=lambda each: (len(each.parts), each))
     whole = [project.own_folder]
-    for wheel in editable:  # Of a large project around the task, only the importable part ships.
-        whole += wheel.import_roots if wheel.folder == root else [wheel.folder]
+    for built in editable:  # Of a large project around the task, only the importable part ships.
+        whole += built.import_roots if built.folder == root else [built.folder]
     for folder in whole:
         if folder and not is_shared_folder(folder):
             selection.add_folder(folder)
-    for path in (project.entry, *(module for wheel in editable for module in wheel.generated)):
+    for path in (project.entry, *(module for built in editable for module in built.generated)):
         if path:
             selection.add(path, forced=True)
     for module in modules:  # A package's data is part of it.

@@ -6,6 +6,7 @@ A part holds files of one top-level package, so every project that uses the pack
 import io
 import marshal
 import os
+import shutil
 import subprocess
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -82,14 +83,12 @@ def _cached_part(files: list[SourceFile], target: Target | None) -> Path:
     """The cached zip of one part, with its bytecode."""
 
     def make(path: Path) -> None:
-        with open(path, "wb") as out:
-            entries = []
+        with zipfile.ZipFile(path, "w") as archive:
             for file in files:
                 with open(file.source, "rb") as content:
-                    entries.append(_write_entry(out, file.path, content, file.size, file.executable))
+                    _write_entry(archive, file.path, content, file.size, file.executable)
             for name, code in _compile(files, target) if target else ():
-                entries.append(_write_entry(out, name, io.BytesIO(code), len(code), False))
-            _write_directory(out, entries)
+                _write_entry(archive, name, io.BytesIO(code), len(code), False)
 
     compiler = target and (
         target.interpreter(),
@@ -126,34 +125,15 @@ def _bytecode_path(path: str, target: Target) -> str:
 
 
 def _write_entry(
-    out: IO[bytes], name: str, content: IO[bytes], size: int, executable: bool
-) -> zipfile.ZipInfo:
-    """Compress one file into an open zip, with a fixed date. Return its entry for the zip's directory."""
+    archive: zipfile.ZipFile, name: str, content: IO[bytes], size: int, executable: bool
+) -> None:
+    """Compress one file into an open zip, with a fixed date."""
     entry = zipfile.ZipInfo(name)
-    entry.create_system = 3
     entry.external_attr = (0o100755 if executable else 0o100644) << 16
-    entry.compress_type = zipfile.ZIP_DEFLATED
-    entry.header_offset, entry.CRC = out.tell(), 0
-    large = size > zipfile.ZIP64_LIMIT // 2
-    out.write(entry.FileHeader(large))
-    start = out.tell()
-    compressor = zlib_ng.compressobj(_LEVEL, wbits=-15)
-    while chunk := content.read(min(size + 1, _CHUNK)):
-        entry.CRC = zlib_ng.crc32(chunk, entry.CRC)
-        entry.file_size += len(chunk)
-        out.write(compressor.compress(chunk))
-    out.write(compressor.flush())
-    entry.compress_size = out.tell() - start
-    out.seek(entry.header_offset)
-    out.write(entry.FileHeader(large))
-    out.seek(0, os.SEEK_END)
-    return entry
-
-
-def _write_directory(out: IO[bytes], entries: list[zipfile.ZipInfo]) -> None:
-    """End a zip by writing its central directory."""
-    with zipfile.ZipFile(out, "w") as archive:
-        archive.filelist.extend(entries)
+    entry.compress_type, entry.file_size = zipfile.ZIP_DEFLATED, size
+    with archive.open(entry, "w") as out:
+        out._compressor = zlib_ng.compressobj(_LEVEL, wbits=-15)  # type: ignore[attr-defined]
+        shutil.copyfileobj(content, out)
 
 
 def _join_parts(parts: Iterable[Path], dest: Path) -> int:
@@ -175,7 +155,8 @@ def _join_parts(parts: Iterable[Path], dest: Path) -> int:
                     content.seek(0)
                     while chunk := content.read(min(_CHUNK, archive.start_dir - content.tell())):
                         out.write(chunk)
-            _write_directory(out, entries)
+            with zipfile.ZipFile(out, "w") as joined:  # It writes the zip's directory as it closes.
+                joined.filelist.extend(entries)
         unfinished.replace(dest)
         return sum(entry.file_size for entry in entries)
     finally:

@@ -25,20 +25,13 @@ if TYPE_CHECKING:
     from botocore.config import Config
 
 PREFIX = "synth-deploy-"
+"""With a deployment's name, its stack's. That has no underscore, so `STACK_*` matches no other's."""
 OWNER_TAG = "synth-deploy"
 
 ORGANIZATION_DENIES = "service control policy"
 _SIGN_IN = "Run `aws login`, `aws sso login` or `aws configure`, pass --profile, or set the AWS_* variables."
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidClientTokenId", "UnrecognizedClient", "SignatureDoesNotMatch")
 _PATIENCE_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class Names:
-    """A deployment's stack and bucket. Its name has no underscore, so `STACK_*` matches no other's."""
-
-    stack: str
-    bucket: str
 
 
 def parameters_path(name: str) -> str:
@@ -92,10 +85,10 @@ class Account:
             self.client("lambda").get_account_settings()["AccountLimit"]["UnreservedConcurrentExecutions"]
         )
 
-    def names(self, name: str) -> Names:
+    def bucket_name(self, name: str) -> str:
         # Bucket names are global.
         place = hashlib.sha256(f"{self.id}/{self.region}".encode()).hexdigest()[:12]
-        return Names(PREFIX + name, f"{PREFIX}{name}-{place}")
+        return f"{PREFIX}{name}-{place}"
 
     def tags(self, name: str) -> list[dict[str, str]]:
         """The tags for a deployment's resources: the user's, and the one that marks them as ours."""

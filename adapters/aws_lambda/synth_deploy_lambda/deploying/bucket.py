@@ -35,7 +35,7 @@ class Bucket:
         self._account = account
         self._deployment = deployment
         self._s3 = account.client("s3")
-        self.name = account.names(deployment).bucket
+        self.name = account.bucket_name(deployment)
 
     def tags(self) -> dict[str, str] | None:
         """The bucket's tags. None if it does not exist; empty if it has none or is in another account."""
@@ -147,4 +147,4 @@ def deployments_with_buckets(account: Account) -> set[str]:
     )
     buckets = {bucket["Name"] for page in pages for bucket in page["Buckets"]}
     names = {bucket.removeprefix(PREFIX).rpartition("-")[0] for bucket in buckets}
-    return {name for name in names if account.names(name).bucket in buckets}
+    return {name for name in names if account.bucket_name(name) in buckets}

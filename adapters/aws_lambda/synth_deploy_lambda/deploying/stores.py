@@ -6,6 +6,7 @@ from functools import partial
 from synth_deploy.platform.base import OWNER_DOCUMENT
 from synth_deploy.runtime.store import Purpose, Store
 from synth_deploy_lambda.deploying.account import (
+    PREFIX,
     Account,
     ignoring,
     name_taken_error,
@@ -23,23 +24,17 @@ _DELETE_BATCH = 10
 def open_store(account: Account, deployment: str, purpose: Purpose) -> Store:
     if purpose is Purpose.LEASES:
         return _LeaseStore(account, deployment)
-    if purpose is Purpose.DOCUMENTS:
-        return _DocumentStore(account, deployment)
-    names = account.names(deployment)
-    table = names.stack + (ROLLOUTS_TABLE if purpose is Purpose.ROLLOUTS else DOCUMENTS_TABLE)
-    return TableStore(account.client, purpose, table, names.bucket, translate_errors)
+    return _TableStore(account, deployment, purpose)
 
 
-class _DocumentStore(TableStore):
-    """The documents' table, except that the owner's token is a SecureString, which no function can read."""
+class _TableStore(TableStore):
+    """A table, except that the owner's token is a SecureString, which no function can read."""
 
-    def __init__(self, account: Account, deployment: str) -> None:
-        names = account.names(deployment)
-        table = names.stack + DOCUMENTS_TABLE
-        super().__init__(account.client, Purpose.DOCUMENTS, table, names.bucket, translate_errors)
-        self._parameters = partial(
-            Parameters, account, deployment
-        )  # Only on use: an SSM client is slow to make.
+    def __init__(self, account: Account, deployment: str, purpose: Purpose) -> None:
+        table = PREFIX + deployment + (ROLLOUTS_TABLE if purpose is Purpose.ROLLOUTS else DOCUMENTS_TABLE)
+        super().__init__(account.client, purpose, table, account.bucket_name(deployment), translate_errors)
+        # Made only on use, since an SSM client is slow to make.
+        self._parameters = partial(Parameters, account, deployment)
 
     @translate_errors()
     def get(self, key: str) -> bytes | None:

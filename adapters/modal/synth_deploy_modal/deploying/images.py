@@ -17,7 +17,6 @@ from synth_deploy.packaging.source_files import (
     copy_files,
     files_digest,
     runtime_files,
-    source_file,
 )
 from synth_deploy.project.project import Project
 from synth_deploy_modal.runtime.layout import PACKAGES_VARIABLE
@@ -29,7 +28,6 @@ DEFAULT_PYTHON = "3.12"
 GLIBC = "2.36"
 
 PACKAGES = "/opt/synth-deploy/packages"
-_WHEELS = "/opt/synth-deploy/wheels"
 _GATEWAY_ONLY = ("synth_deploy/sessions/", "synth_deploy/search/")
 _NODE_IMAGE = "node:24-bookworm-slim"
 
@@ -83,9 +81,8 @@ def gateway_image() -> modal.Image:
 def worker_image(base: BaseImage, dependencies: Dependencies) -> modal.Image:
     """The base image with our runtime and the task's packages, which the worker cannot import."""
     image = _with_packages(base.build(), dependencies.public)
-    if wheels := [source_file(wheel.name, wheel) for wheel in dependencies.wheels]:
-        image = image.add_local_dir(_as_folder(wheels), _WHEELS, copy=True)
-        image = _with_packages(image, [f"{_WHEELS}/{wheel.path}" for wheel in wheels])
+    if (private := dependencies.private()).pins:
+        image = _with_packages(image.add_local_dir(private.install(), PACKAGES, copy=True), [])
     runtime = [
         file for file in runtime_files("synth_deploy_modal") if not file.path.startswith(_GATEWAY_ONLY)
     ]
@@ -93,7 +90,7 @@ def worker_image(base: BaseImage, dependencies: Dependencies) -> modal.Image:
 
 
 def _with_packages(image: modal.Image, requirements: Sequence[str]) -> modal.Image:
-    """Install exact requirements in a single layer, since Modal starts a builder for each layer."""
+    """Install exact requirements and compile all packages, in one layer, since each starts a builder."""
     install = (
         "RUN /.uv/uv pip install --python $(command -v python) --no-config --no-deps --only-binary :all: "
         f"--target {PACKAGES} {shlex.join(requirements)}"

@@ -1,9 +1,8 @@
 """Brings a workspace to what a deployment's record says: its apps, files and warm containers."""
 
 import json
-import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
@@ -15,6 +14,7 @@ from modal.exception import InvalidError, NotFoundError
 from synth_deploy.common.errors import CheckError, PlatformError
 from synth_deploy.common.overlap import in_background, together
 from synth_deploy.common.reporter import Reporter
+from synth_deploy.packaging import cache
 from synth_deploy.packaging.source_files import SourceFile, files_digest
 from synth_deploy.packaging.zips import write_zip
 from synth_deploy.platform.base import Placement, Release
@@ -23,7 +23,7 @@ from synth_deploy.runtime.messages import Request, to_json
 from synth_deploy.runtime.migrations import FORMAT, upgrade
 from synth_deploy_modal.deploying.apps import GatewayApp, WorkerApp
 from synth_deploy_modal.deploying.images import required_program
-from synth_deploy_modal.deploying.ownership import DeploymentObjects
+from synth_deploy_modal.deploying.ownership import DeploymentObjects, OwnApp
 from synth_deploy_modal.deploying.startup import await_gateway, await_worker, gateway_answers
 from synth_deploy_modal.runtime.errors import retry_refused
 from synth_deploy_modal.runtime.layout import Location, Names, WorkerVariant
@@ -38,91 +38,130 @@ _INLINE_BYTES = 900_000
 # A handle takes two round trips to look its function up.
 _rollouts = lru_cache(WorkerVariant.rollouts)
 
-Archives = Mapping[str, Sequence[SourceFile]]
+_ARCHIVES_FOLDER = "files"
+# What people edit between deploys. The rest has an archive of its own, which an edit leaves in place.
+_SOURCE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".toml", ".yaml", ".yml", ".md"}
 
 
-def provision(
-    release: Release, settings: ModalSettings, revisions: list[Revision], reporter: Reporter, has_trial: bool
-) -> Placement:
-    """Put the gateway's app, the worker's app and the release's files in place, side by side."""
-    names, began = Names(release.name), time.time()
-    own, gateway, worker = DeploymentObjects(names), GatewayApp(names), WorkerApp.of(release, settings)
-    recorded = {path for each in revisions for path in Location(**each.placement).archives.split()}
-    archives, starting = _archives_of(release.bundle.files), list[modal.App]()
+class Provisioner:
+    """Puts a release's files, its worker's app and the gateway's app in place, side by side."""
 
-    def location(app_id: str) -> dict[str, str]:
-        return Location(
-            worker.name, app_id, worker.secret, " ".join(archives), str(settings.warm)
-        ).as_placement()
+    def __init__(
+        self, release: Release, settings: ModalSettings, revisions: list[Revision], reporter: Reporter
+    ) -> None:
+        """`revisions` are those in the deployment's record."""
+        self._release, self._settings, self._revisions, self._reporter = (
+            release,
+            settings,
+            revisions,
+            reporter,
+        )
+        self._has_trial = release.bundle.project.settings.check
+        self._own = DeploymentObjects(names := Names(release.name))
+        self._gateway, self._worker = GatewayApp(names), WorkerApp.of(release, settings)
+        self._archives = _archives_of(release.bundle.files)
+        self._recorded = _archives_used_by(revisions)
 
-    def place_gateway() -> str:
-        """Deploy the gateway unless it is up to date, and return its URL."""
-        if existing and gateway.tags.items() <= existing.tags.items():
-            return gateway.url()
-        app = gateway.deploy()
-        if gateway_answers(url := gateway.url(), gateway.deploy_id):
-            app.set_tags(gateway.tags)
-        else:
-            starting.append(app)  # A long wait belongs on the main thread, where Ctrl-C reaches it.
-        return url
+    def run(self) -> Placement:
+        own, gateway, worker, began = self._own, self._gateway, self._worker, time.time()
+        self._start_import()
+        self._reporter.detail("uploading the task's files")
+        with ThreadPoolExecutor() as pool:
+            early = pool.submit(self._place_files) if self._revisions else None
+            existing, placed = together(partial(own.app, own.names.base), partial(own.app, worker.name))
+            if existing is None:
+                own.claim_names()
+            uploading = early or pool.submit(self._place_files)
+            app_id, (url, starting) = together(
+                partial(self._place_worker, placed, uploading.done), partial(self._place_gateway, existing)
+            )
+        uploading.result()
+        if starting:  # A long wait belongs on this thread, where Ctrl-C reaches it.
+            self._reporter.detail("starting the gateway")
+            await_gateway(starting, url, gateway.deploy_id, began)
+            starting.set_tags(gateway.tags)
+        if self._settings.warm:
+            _check_warm_is_allowed(worker.name, app_id)
+        return Placement(url, self._revision_on(app_id).placement)
 
-    def place_files() -> None:
+    def _revision_on(self, app_id: str) -> Revision:
+        """The release's revision, placed on the worker's app with this id."""
+        worker, archives = self._worker, " ".join(self._archives)
+        location = Location(worker.name, app_id, worker.secret, archives, str(self._settings.warm))
+        return replace(self._release.revision, placement=asdict(location))
+
+    def _start_import(self) -> None:
+        """Send an edit's small archives to a running worker, so that the task imports during the upload."""
+        apps = {each.placement["app"]: each.placement["app_id"] for each in self._revisions}
+        small = {path: files for path, files in self._archives.items() if _fits_in_a_call(files)}
+        is_complete = self._archives.keys() <= {*small, *self._recorded}
+        if self._has_trial and not self._release.revision.tried and self._worker.name in apps and is_complete:
+            revision = self._revision_on(apps[self._worker.name])
+            content = {path: _zipped(files).read_bytes() for path, files in small.items()}
+            # Not `spawn`, which takes four more round trips for an input of over 8 KB.
+            send = _rollouts(WorkerVariant.of(revision)).remote
+            in_background(partial(send, revision.encode(), archives=content))
+
+    def _place_files(self) -> None:
         """Make the stores, and upload the task's files."""
-        upload = partial(_upload_archives, names, archives, recorded)
-        if revisions:  # The Volume is there, and ours: the record was read from it.
-            together(upload, own.create_stores)
+        if self._revisions:  # The Volume is there, and ours: the record was read from it.
+            together(self._upload, self._own.create_stores)
         else:
-            own.create_stores()
-            together(upload, own.mark)
+            self._own.create_stores()
+            together(self._upload, self._own.mark)
 
-    def place_worker() -> str:
+    def _upload(self) -> None:
+        """Put the archives on the Volume. Those that a revision uses are sent only if they are gone."""
+        volume = VolumeStore(self._own.names).volume.handle
+
+        def send(paths: set[str]) -> None:
+            if paths:
+                with volume.batch_upload(force=True) as batch:
+                    for path in paths:
+                        batch.put_file(_zipped(self._archives[path]), path)
+
+        old = self._archives.keys() & self._recorded
+        together(
+            partial(retry_refused, partial(send, self._archives.keys() - old)),
+            partial(retry_refused, lambda: send(old and old - _list_archives(volume))),
+        )
+
+    def _place_gateway(self, existing: OwnApp | None) -> tuple[str, modal.App | None]:
+        """Deploy the gateway unless it is up to date. Return its URL, and its app if that is yet to start."""
+        gateway = self._gateway
+        if existing and gateway.tags.items() <= existing.tags.items():
+            return gateway.url(), None
+        app = gateway.deploy()
+        if not gateway_answers(url := gateway.url(), gateway.deploy_id):
+            return url, app
+        app.set_tags(gateway.tags)
+        return url, None
+
+    def _place_worker(self, placed: OwnApp | None, is_uploaded: Callable[[], bool]) -> str:
         """Deploy the worker's app unless it exists, see it start if it never has, and return its id."""
         if not placed:
-            reporter.detail("building the worker's image")
-        app = placed.handle if placed else worker.deploy()
-        revision = replace(release.revision, placement=location(app_id := app.app_id or ""))
-        users = [each for each in revisions if Location(**each.placement).app_id == app_id]
-        if not any(each.task.command == revision.task.command for each in users):
-            reporter.detail("starting a worker")
-            # If the files are there, the containers import the task before the check's requests arrive.
-            variant, to_import = WorkerVariant.of(revision), revision.encode() if uploading.done() else None
-            steps: list[Callable[[], object]] = [
-                partial(await_worker, app, worker, required_program(release.bundle.project))
-            ]
-            if has_trial:
-                steps.append(partial(variant.rollouts().spawn, to_import))
-            if release.imports_twice and to_import:
-                steps.append(partial(variant.calls().spawn, to_import, Request("GET", "/health").encode()))
-            try:
-                together(*steps)
-            except CheckError:
-                if not users:
-                    app.stop()  # Modal would go on starting it.
-                raise
+            self._reporter.detail("building the worker's image")
+        app = placed.handle if placed else self._worker.deploy()
+        revision = self._revision_on(app_id := app.app_id or "")
+        commands = [each.task.command for each in self._revisions if each.placement["app_id"] == app_id]
+        if revision.task.command in commands:
+            return app_id
+        self._reporter.detail("starting a worker")
+        # If the files are there, the containers import the task before the check's requests arrive.
+        variant, to_import = WorkerVariant.of(revision), revision.encode() if is_uploaded() else None
+        program = required_program(self._release.bundle.project)
+        steps: list[Callable[[], object]] = [partial(await_worker, app, self._worker, program)]
+        if self._has_trial:
+            steps.append(partial(variant.rollouts().spawn, to_import))
+        if self._release.imports_twice and to_import:
+            steps.append(partial(variant.calls().spawn, to_import, Request("GET", "/health").encode()))
+        try:
+            together(*steps)
+        except CheckError:
+            if not commands:
+                app.stop()  # Modal would go on starting it.
+            raise
         return app_id
-
-    app_ids = {at.app: at.app_id for at in (Location(**each.placement) for each in revisions)}
-    if has_trial and worker.name in app_ids and not release.revision.tried:
-        edited = replace(release.revision, placement=location(app_ids[worker.name]))
-        in_background(partial(_start_import, edited, archives, recorded))
-    reporter.detail("uploading the task's files")
-    with ThreadPoolExecutor() as pool:
-        early = pool.submit(place_files) if revisions else None
-        existing, placed = together(partial(own.app, names.base), partial(own.app, worker.name))
-        if existing is None:
-            own.claim_names()
-        uploading = early or pool.submit(place_files)
-        app_id, url = together(place_worker, place_gateway)
-    uploading.result()
-    for app in starting:
-        reporter.detail("starting the gateway")
-        await_gateway(app, url, gateway.deploy_id, began)
-        app.set_tags(gateway.tags)
-    if settings.warm:
-        _check_warm_is_allowed(
-            WorkerVariant(worker.name, app_id, slots=1, workers=1, timeout=_UNUSED_TIMEOUT)
-        )
-    return Placement(url, location(app_id))
 
 
 def look_up_worker(revision: Revision) -> None:
@@ -130,21 +169,9 @@ def look_up_worker(revision: Revision) -> None:
     in_background(_rollouts(WorkerVariant.of(revision)).hydrate)
 
 
-def _start_import(revision: Revision, archives: Archives, recorded: Collection[str]) -> None:
-    """Send a worker the revision with its small archives, so that the task imports during the upload."""
-    small = {
-        path: files for path, files in archives.items() if sum(file.size for file in files) < _INLINE_BYTES
-    }
-    if all(path in small or path in recorded for path in archives):
-        with tempfile.TemporaryDirectory() as scratch:
-            content = {path: _zipped(small, path, scratch).read_bytes() for path in small}
-        # Not `spawn`, which takes four more round trips for an input of over 8 KB.
-        _rollouts(WorkerVariant.of(revision)).remote(revision.encode(), archives=content)
-
-
-def _check_warm_is_allowed(unused: WorkerVariant) -> None:
+def _check_warm_is_allowed(app: str, app_id: str) -> None:
     """Try a warm container on an unused variant. Modal does not document whether variants may have them."""
-    autoscaler = unused.rollouts().autoscaler
+    autoscaler = WorkerVariant(app, app_id, slots=1, workers=1, timeout=_UNUSED_TIMEOUT).rollouts().autoscaler
     try:
         autoscaler.update(min_containers=1)
     except InvalidError as error:
@@ -160,12 +187,11 @@ def reconcile(record: DeploymentRecord) -> None:
     names = Names(record.name)
     own = DeploymentObjects(names)
     locations = [Location(**revision.placement) for revision in record.revisions]
-    archives = [path for each in locations for path in each.archives.split()]
     unused, secrets, stored, _ = together(
         partial(own.apps, without={names.base, *(each.app for each in locations)}),
         own.secrets,
         partial(VolumeStore(names).get, WARM_DOCUMENT),
-        partial(_prune_archives, names, archives),
+        partial(_prune_archives, names, _archives_used_by(record.revisions)),
     )
     _set_warm_containers(record, stored)
     for app in unused.values():
@@ -204,38 +230,23 @@ def _set_warm_containers(record: DeploymentRecord, stored: bytes | None) -> None
         documents.delete(WARM_DOCUMENT)
 
 
-_ARCHIVES_FOLDER = "files"
-# What people edit between deploys. The rest has an archive of its own, which an edit leaves in place.
-_SOURCE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".toml", ".yaml", ".yml", ".md"}
-
-
-def _archives_of(files: Sequence[SourceFile]) -> Archives:
+def _archives_of(files: Sequence[SourceFile]) -> dict[str, list[SourceFile]]:
     """Group the files into archives, whose paths on the Volume are named by their content."""
     groups = [[file for file in files if _is_source(file) == wanted] for wanted in (True, False)]
     return {f"{_ARCHIVES_FOLDER}/{files_digest(group)}.zip": group for group in groups if group}
 
 
-def _zipped(archives: Archives, path: str, folder: str) -> Path:
-    """Write one of the archives into a folder on this machine."""
-    write_zip(archives[path], local := Path(folder, PurePosixPath(path).name))
-    return local
+def _archives_used_by(revisions: list[Revision]) -> set[str]:
+    return {path for each in revisions for path in Location(**each.placement).archives.split()}
 
 
-def _upload_archives(names: Names, archives: Archives, recorded: Collection[str]) -> None:
-    """Put the archives on the Volume. Only `recorded` ones can be there already, so only they are listed."""
-    volume = VolumeStore(names).volume.handle
+def _fits_in_a_call(files: list[SourceFile]) -> bool:
+    return sum(file.size for file in files) < _INLINE_BYTES
 
-    def upload(paths: set[str]) -> None:
-        with tempfile.TemporaryDirectory() as scratch, volume.batch_upload(force=True) as batch:
-            for path in paths:
-                batch.put_file(_zipped(archives, path, scratch), path)
 
-    def upload_missing(paths: set[str], may_exist: bool) -> None:
-        if paths and (missing := paths - _list_archives(volume) if may_exist else paths):
-            retry_refused(partial(upload, missing))
-
-    old = archives.keys() & recorded
-    together(partial(upload_missing, archives.keys() - old, False), partial(upload_missing, old, True))
+def _zipped(files: list[SourceFile]) -> Path:
+    """The cached archive of these files."""
+    return cache.entry("archives", files_digest(files), partial(write_zip, files))
 
 
 def _prune_archives(names: Names, needed: Iterable[str]) -> None:

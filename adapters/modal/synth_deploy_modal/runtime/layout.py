@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 import modal
@@ -73,9 +73,6 @@ class Location:
     """Paths on the Volume, separated by spaces."""
     warm: str
 
-    def as_placement(self) -> dict[str, str]:
-        return asdict(self)
-
 
 def pack_secrets(secrets: Mapping[str, str]) -> dict[str, str]:
     """Secrets as variables with our own names, so that a task's MODAL_TOKEN_ID cannot steer the worker."""
@@ -115,14 +112,9 @@ class WorkerVariant:
     def of(cls, revision: Revision) -> Self:
         """The variant that runs a provisioned revision."""
         location = Location(**revision.placement)
-        return cls.at(location.app, location.app_id, revision)
-
-    @classmethod
-    def at(cls, app: str, app_id: str, revision: Revision) -> Self:
-        """The variant of this app that would run the revision."""
         seconds = math.ceil(revision.attempts * (revision.timeout + ATTEMPT_OVERHEAD_SECONDS))
         timeout = min(seconds, LONGEST_INPUT_SECONDS)
-        return cls(app, app_id, revision.slots, revision.workers, timeout)
+        return cls(location.app, location.app_id, revision.slots, revision.workers, timeout)
 
     def rollouts(self) -> Function:
         """The function that runs rollouts, capped by Modal at slots x workers. A new size needs no deploy."""

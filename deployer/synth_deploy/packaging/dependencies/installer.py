@@ -14,7 +14,7 @@ from synth_deploy.packaging.dependencies.lockfiles import Pin, write_lock
 from synth_deploy.packaging.target import Target
 from synth_deploy.packaging.uv import run_uv
 
-SHEBANG = b"#!/usr/bin/env python\n"
+_SHEBANG = b"#!/usr/bin/env python\n"
 # uv writes the second form where the interpreter's path is long or has a space.
 _HOST_SHEBANG = re.compile(rb"\A#!(?:/bin/sh\n'''exec' .*\n' '''|\S*python[\w.]*)\r?\n")
 _TRACES = ("direct_url.json", "uv_cache.json", "uv_build.json", "REQUESTED")
@@ -30,8 +30,8 @@ class Installer:
     logins: dict[str, str] = field(repr=False)
 
     def install(self, pins: Sequence[Pin], into: Path, *options: str, failure: str, hint: str = "") -> None:
-        """Install exactly these pins into a new folder. `failure` is the error's message if uv fails."""
-        into.mkdir()
+        """Install exactly these pins into a folder. `failure` is the error's message if uv fails."""
+        into.mkdir(exist_ok=True)
         if not pins:
             return
         with cache.scratch() as scratch:
@@ -46,7 +46,7 @@ class Installer:
             run_uv(command, failure=failure, hint=hint, cwd=self.folder)
         (into / ".lock").unlink(missing_ok=True)
         for metadata in into.glob("*.dist-info"):
-            _remove_traces(metadata)
+            remove_traces(metadata)
 
 
 def recorded(metadata: Path) -> list[list[str]]:
@@ -55,38 +55,25 @@ def recorded(metadata: Path) -> list[list[str]]:
         return [row for row in csv.reader(stream) if row]
 
 
-def record_row(path: str, content: bytes) -> list[str]:
-    """The row of a RECORD file for a file with this content."""
-    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
-    return [path, f"sha256={digest}", str(len(content))]
-
-
-def write_record(metadata: Path, rows: list[list[str]]) -> None:
-    """Replace a distribution's RECORD file with these rows, sorted."""
+def remove_traces(metadata: Path) -> None:
+    """Remove this machine's paths from an installed distribution, and list what is left in its RECORD."""
+    for name in _TRACES:
+        (metadata / name).unlink(missing_ok=True)
+    rows = [row for row in recorded(metadata) if (metadata.parent / row[0]).is_file()]
+    for row in rows:
+        if row[0].startswith("bin/"):
+            script = metadata.parent / row[0]
+            _replace_file(script, content := _HOST_SHEBANG.sub(_SHEBANG, script.read_bytes()))
+            digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+            row[1:] = f"sha256={digest}", str(len(content))
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(sorted(rows))
-    replace_file(metadata / "RECORD", text.getvalue().encode())
+    _replace_file(metadata / "RECORD", text.getvalue().encode())
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """Write a new file in place of an old one, leaving any hard link to the old one as it is."""
-    path.unlink(missing_ok=True)  # it may be a hard link into uv's cache
+def _replace_file(path: Path, content: bytes) -> None:
+    """Write a new file in place of an old one, which may be a hard link into uv's cache."""
+    mode = path.stat().st_mode
+    path.unlink()
     path.write_bytes(content)
     path.chmod(mode)
-
-
-def _remove_traces(metadata: Path) -> None:
-    """Remove this machine's paths from an installed distribution's metadata and scripts."""
-    traces = {f"{metadata.name}/{name}" for name in _TRACES}
-    rows = []
-    for row in recorded(metadata):
-        if row[0] in traces:
-            (metadata.parent / row[0]).unlink(missing_ok=True)
-            continue
-        if row[0].startswith("bin/") and (script := metadata.parent / row[0]).is_file():
-            content, changed = _HOST_SHEBANG.subn(SHEBANG, script.read_bytes())
-            if changed:
-                replace_file(script, content, 0o755)
-            row = record_row(row[0], content)
-        rows.append(row)
-    write_record(metadata, rows)

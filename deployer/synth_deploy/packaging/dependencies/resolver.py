@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 import tomllib
 from collections.abc import Iterable
@@ -13,6 +14,13 @@ from packaging.utils import canonicalize_name
 
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.packaging import cache
+from synth_deploy.packaging.dependencies.builds import (
+    Build,
+    build,
+    manifest_digest,
+    no_wheel_error,
+    removing_build_leftovers,
+)
 from synth_deploy.packaging.dependencies.declaration import Declaration
 from synth_deploy.packaging.dependencies.installer import Installer, recorded
 from synth_deploy.packaging.dependencies.lockfiles import (
@@ -22,14 +30,6 @@ from synth_deploy.packaging.dependencies.lockfiles import (
     locked_packages,
     pins_for,
 )
-from synth_deploy.packaging.dependencies.wheels import (
-    Wheel,
-    build,
-    manifest_digest,
-    no_wheel_error,
-    removing_build_leftovers,
-)
-from synth_deploy.packaging.source_files import content_digest
 from synth_deploy.packaging.target import Target
 from synth_deploy.packaging.uv import run_uv
 from synth_deploy.project.credential_patterns import url_logins
@@ -47,19 +47,16 @@ class Dependencies:
     installer: Installer
     fetched: list[Pin]
     """Wheels on an index."""
-    built: list[Wheel]
+    built: list[Build]
 
     @cached_property
     def contents(self) -> dict[str, object]:
-        """For each package by name, its wheel's file name and hash."""
+        """For each package by name, its wheel's file name and hash, or the hash of its build."""
         fetched = {
             pin.name: (file_name(pin.source), pin.source.get("hashes") or pin.source["url"])
             for pin in self.fetched
         }
-        return {
-            **fetched,
-            **{wheel.name: (wheel.path.name, content_digest(wheel.path)) for wheel in self.built},
-        }
+        return {**fetched, **{each.name: each.digest for each in self.built}}
 
     @cached_property
     def digest(self) -> str:
@@ -69,18 +66,16 @@ class Dependencies:
     @property
     def pins(self) -> list[str]:
         """Every package as `name==version`, sorted."""
-        return sorted([*map(str, self.fetched), *(f"{wheel.name}=={wheel.version}" for wheel in self.built)])
+        return sorted([*map(str, self.fetched), *(f"{each.name}=={each.version}" for each in self.built)])
 
     @property
     def public(self) -> list[str]:
         """Exact requirements that anybody can fetch from PyPI as wheels."""
         return [str(pin) for pin in self.fetched if pin.is_on_pypi]
 
-    @property
-    def wheels(self) -> list[Path]:
-        """Every package that is not in `public`, as a file on this machine."""
-        private = [build(pin, self.installer, Reporter()) for pin in self.fetched if not pin.is_on_pypi]
-        return [wheel.path for wheel in (*self.built, *private)]
+    def private(self) -> "Dependencies":
+        """The packages that are not in `public`."""
+        return replace(self, fetched=[pin for pin in self.fetched if not pin.is_on_pypi])
 
     def install(self) -> Path:
         """Install the packages into a cached folder, as `pip install --target` would, and return it."""
@@ -88,10 +83,10 @@ class Dependencies:
         failure = f"The task's packages cannot be installed for {target}."
 
         def make(folder: Path) -> None:
+            for each in self.built:  # These go first, since a copy would write through uv's hard links.
+                shutil.copytree(each.installed, folder, dirs_exist_ok=True)
             options = ["--compile-bytecode"] if target.is_local else []
-            self.installer.install(
-                [*self.fetched, *map(_as_pin, self.built)], folder, *options, failure=failure
-            )
+            self.installer.install(self.fetched, folder, *options, failure=failure)
 
         return cache.entry("packages", self.digest, make)
 
@@ -117,12 +112,6 @@ class Dependencies:
                 return True
             places += [folder / line for line in lines if os.path.isdir(folder / line)]
         return any(name.partition(".")[0] == top for place in places for name in os.listdir(place))
-
-
-def _as_pin(wheel: Wheel) -> Pin:
-    """The pin that installs a wheel which we built."""
-    source = {"path": str(wheel.path), "hashes": {"sha256": content_digest(wheel.path)}}
-    return Pin(wheel.name, wheel.version, "archive", source)
 
 
 def resolve(declaration: Declaration, target: Target, reporter: Reporter) -> Dependencies:

@@ -1,7 +1,7 @@
-"""Wheels for what no index offers as one: sdists, git commits, files and folders.
+"""Builds the packages that no index offers as a wheel: sdists, git commits, files and folders.
 
-uv installs each alone, and the result is packed again without dates or origins. Of an editable folder only
-the metadata is packed: its source ships with the task's files, so editing it leaves the dependencies alone.
+uv installs each alone, into a cached folder. Of an editable folder only the metadata is installed: its source
+ships with the task's files, so editing it leaves the dependencies alone.
 """
 
 import ast
@@ -13,36 +13,30 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib.metadata import Distribution
 from pathlib import Path
 
 from synth_deploy.common.errors import PackagingError
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.packaging import cache
-from synth_deploy.packaging.dependencies.installer import (
-    SHEBANG,
-    Installer,
-    record_row,
-    replace_file,
-    write_record,
-)
+from synth_deploy.packaging.dependencies.installer import Installer, remove_traces
 from synth_deploy.packaging.dependencies.lockfiles import Pin, file_name
 from synth_deploy.packaging.file_selection import Reason, Selection
-from synth_deploy.packaging.source_files import SourceFile, content_digest, files_digest, folder_files
+from synth_deploy.packaging.source_files import content_digest, files_digest, folder_files
 from synth_deploy.packaging.target import Target
-from synth_deploy.packaging.zips import write_zip
 from synth_deploy.project.layout import manifest_files
 
 _NATIVE_STARTS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 
 
 @dataclass(frozen=True)
-class Wheel:
-    """A wheel that we built or packed on this machine."""
+class Build:
+    """A package that was built on this machine."""
 
     name: str
     version: str
-    path: Path
+    installed: Path
+    """A folder with this package alone, as `pip install --target` lays it out."""
+    digest: str
     folder: Path | None = None
     """For an editable package: its project, which ships as files."""
     import_roots: tuple[Path, ...] = ()
@@ -50,17 +44,17 @@ class Wheel:
     """The modules that its build wrote into the source, such as a `_version.py`."""
 
 
-def build(pin: Pin, installer: Installer, reporter: Reporter) -> Wheel:
-    """Make a wheel of a pin, or take it from the cache. An editable folder gives one without its source."""
+def build(pin: Pin, installer: Installer, reporter: Reporter) -> Build:
+    """Build a pin, or take it from the cache. An editable folder is built without its source."""
     if pin.path and not pin.path.exists():
         raise PackagingError(f"The dependency {pin.name} is at {pin.path}, which does not exist.")
     path = pin.path
     if path and pin.source.get("editable"):
-        wheel = _cached_wheel(pin, installer, reporter, lambda: manifest_digest(path))
-        if wheel.import_roots:
-            return wheel
+        built = _cached_build(pin, installer, reporter, lambda: manifest_digest(path))
+        if built.import_roots:
+            return built
         pin = replace(pin, source=pin.source | {"editable": False})
-    return _cached_wheel(pin, installer, reporter, lambda: _source_digest(path) if path else "")
+    return _cached_build(pin, installer, reporter, lambda: _source_digest(path) if path else "")
 
 
 def _source_digest(path: Path) -> str:
@@ -86,33 +80,38 @@ def no_wheel_error(pin: Pin, target: Target) -> PackagingError:
     )
 
 
-def _cached_wheel(
+def _cached_build(
     pin: Pin, installer: Installer, reporter: Reporter, source_state: Callable[[], str]
-) -> Wheel:
-    """Build a pin's wheel, unless the cache has one for the same `source_state()`."""
+) -> Build:
+    """Build a pin, unless the cache has a build for the same `source_state()`."""
 
     def make(out: Path) -> None:
         reporter.detail(f"building {pin.name}")
         out.mkdir()
-        with cache.scratch() as scratch, removing_build_leftovers(pin.path):
-            installed, started = scratch / "installed", scratch.stat().st_ctime_ns
+        installed, started = out / "installed", out.stat().st_ctime_ns
+        with removing_build_leftovers(pin.path):
             _install_alone(pin, installer, installed)
             roots = _take_editable_hooks(installed, installer.target) if pin.source.get("editable") else []
             generated = [str(module) for root in roots for module in _generated_modules(Path(root), started)]
-            (out / "source.json").write_text(json.dumps({"roots": roots, "generated": generated}))
-            _pack_wheel(pin, installed, out, installer.target)
+        if not (installer.target.is_local or file_name(pin.source).endswith(".whl")) and _is_native(
+            installed
+        ):
+            raise no_wheel_error(pin, installer.target)
+        facts = {"roots": roots, "generated": generated, "digest": files_digest(folder_files(installed))}
+        (out / "facts.json").write_text(json.dumps(facts))
 
     state = source_state()
-    folder = cache.entry("wheels", cache.fingerprint(pin.name, pin.source, installer.target.key, state), make)
-    if source_state() != state:  # It was saved during the build, so no later build may take this wheel.
+    folder = cache.entry("builds", cache.fingerprint(pin.name, pin.source, installer.target.key, state), make)
+    if source_state() != state:  # It was saved during the build, so no later build may take this one.
         folder = folder.rename(f"{folder}-{time.time_ns()}")
-    source = json.loads((folder / "source.json").read_text())
-    roots, generated = (tuple(map(Path, source[key])) for key in ("roots", "generated"))
+    facts = json.loads((folder / "facts.json").read_text())
+    roots, generated = (tuple(map(Path, facts[key])) for key in ("roots", "generated"))
     if not all(module.exists() for module in generated):
         shutil.rmtree(folder)
-        return _cached_wheel(pin, installer, reporter, source_state)
-    path = next(folder.glob("*.whl"))
-    return Wheel(pin.name, path.name.split("-")[1], path, pin.path if roots else None, roots, generated)
+        return _cached_build(pin, installer, reporter, source_state)
+    installed = folder / "installed"
+    version = _metadata(installed).stem.partition("-")[2]
+    return Build(pin.name, version, installed, facts["digest"], pin.path if roots else None, roots, generated)
 
 
 def _generated_modules(root: Path, written_since: int) -> Iterator[Path]:
@@ -175,50 +174,18 @@ def _take_editable_hooks(installed: Path, target: Target) -> list[str]:
             return []
         roots += [os.path.dirname(place) for place in places.values()]
         finder.unlink()
-    metadata = next(installed.glob("*.dist-info"))
+    remove_traces(metadata := _metadata(installed))
     pure = "Root-Is-Purelib: true" in (metadata / "WHEEL").read_text()
     return list(dict.fromkeys(map(os.path.realpath, roots))) if pure or target.is_local else []
 
 
-def _pack_wheel(pin: Pin, installed: Path, out: Path, target: Target) -> None:
-    """Pack an installed distribution as a wheel in `out`. Refuse code that was compiled for this machine."""
-    metadata = next(installed.glob("*.dist-info"))
-    stem = metadata.name.removesuffix(".dist-info")
-    description = (metadata / "WHEEL").read_text()
-    if file_name(pin.source).endswith(".whl"):
-        tag = "-".join(file_name(pin.source).removesuffix(".whl").split("-")[-3:])
-    else:
-        tag = re.findall(r"(?m)^Tag: (\S+)", description)[-1]
-        if not target.is_local:
-            if not tag.endswith("-any") and any(map(_is_native, folder_files(installed))):
-                raise no_wheel_error(pin, target)
-            tag = "py3-none-any"
-            replace_file(metadata / "WHEEL", re.sub(r"(?m)^Tag: .*", f"Tag: {tag}", description).encode())
-    _restore_scripts(installed, metadata, installed / f"{stem}.data/scripts")
-    for name in ("INSTALLER", "RECORD"):
-        (metadata / name).unlink(missing_ok=True)
-    rows = [record_row(file.path, file.source.read_bytes()) for file in folder_files(installed)]
-    write_record(metadata, [*rows, [f"{metadata.name}/RECORD", "", ""]])
-    write_zip(folder_files(installed), out / f"{stem}-{tag}.whl")
+def _metadata(installed: Path) -> Path:
+    """The .dist-info folder of a package that is installed alone."""
+    return next(installed.glob("*.dist-info"))
 
 
-def _is_native(file: SourceFile) -> bool:
-    """Whether a file is a Linux or macOS binary."""
-    with open(file.source, "rb") as stream:
-        return stream.read(4) in _NATIVE_STARTS
-
-
-def _restore_scripts(installed: Path, metadata: Path, scripts: Path) -> None:
-    """Move installed scripts back to where a wheel has them, and drop those that entry points generate."""
-    generated = {
-        each.name for each in Distribution.at(metadata).entry_points if each.group.endswith("_scripts")
-    }
-    for script in filter(Path.is_file, list(installed.glob("bin/*"))):
-        if script.name not in generated:
-            content = script.read_bytes()
-            scripts.mkdir(parents=True, exist_ok=True)
-            portable = (
-                b"#!python\n" + content.removeprefix(SHEBANG) if content.startswith(SHEBANG) else content
-            )
-            replace_file(scripts / script.name, portable, 0o755)
-        script.unlink()
+def _is_native(installed: Path) -> bool:
+    """Whether a build has compiled Linux or macOS binaries for this machine."""
+    if re.search(r"(?m)^Tag: \S+-any$", (_metadata(installed) / "WHEEL").read_text()):
+        return False
+    return any(file.source.read_bytes().startswith(_NATIVE_STARTS) for file in folder_files(installed))
