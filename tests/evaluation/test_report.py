@@ -376,8 +376,18 @@ def test_what_blocks_a_verdict_or_a_cost_is_said(machine, task, view):
     assert texts(page, ".totals dd")[1:3] == [f"{ran} of 40", "0"]
 
 
-@pytest.mark.parametrize("stop", ["pause", "cancel"])
-def test_a_stopped_sessions_report_compares_prompts_on_the_same_rows(machine, task, view, stop):
+def test_a_long_note_is_folded(machine, task, view):
+    task.result = lambda *_: {"status": "failed", "status_detail": "Refused " + "because " * 200 + "of this."}
+    with task.served_by_seed():
+        machine.run("eval", task.url, "--seeds", "0", "--report", "r.html")
+    note = view(machine.home / "r.html").locator("details.note")
+    assert len(note.inner_text()) < 300 and "characters ...]" in note.inner_text()
+    note.locator("summary").press("Enter")
+    assert "because " * 50 in note.inner_text()
+
+
+@pytest.mark.parametrize("stop", ["status", "pause", "cancel"])
+def test_an_unfinished_sessions_report_compares_prompts_on_the_same_rows(machine, task, view, stop):
     task.splits, task.hold_after = {"train": 200, "test": 5}, 64 + 2 * 16
     task.row = lambda task_id: {"task_id": task_id, "text": f"Ticket {task_id.replace(':', 'x')}"}
     session = Session(machine.run("session", "create", task.url).stdout.strip())
@@ -390,6 +400,8 @@ def test_a_stopped_sessions_report_compares_prompts_on_the_same_rows(machine, ta
     assert texts(page, "#scores .fact") == ["16 rows", "16 rows"]
     page.set_viewport_size(PHONE)
     assert page.locator(".row > summary > code").first.evaluate("(id) => id.scrollWidth <= id.clientWidth")
+    if stop == "status":  # It is still running.
+        session.cancel()
 
 
 def test_on_a_phone_each_of_many_prompts_opens_at_a_tap(machine, task, model, browser, start_without_a_loop):

@@ -36,9 +36,8 @@ def ls(on: On = None, as_json: Json = False, *, account: Account) -> None:
         print_json(entries)
     elif entries:
         columns = ("name", "platform", "state", "revision", "url")
-        print_table(
-            [each.upper() for each in columns], ([entry[each] for each in columns] for entry in entries)
-        )
+        rows = ([entry[each] for each in columns] for entry in entries)
+        print_table([each.upper() for each in columns], rows)
     else:
         say(stdout(), f"No deployments on {' or '.join(found.answers)}.")
     for entry in entries:
@@ -136,10 +135,8 @@ def logs(
         else:
             print(time_text(line.time), printable(line.text), flush=follow)
     if empty:
-        say(
-            stderr(),
-            (f"Nothing was logged{f' for {rollout}' if rollout else ''} in the last {since}.", "dim"),
-        )
+        whose = f" for {rollout}" if rollout else ""
+        say(stderr(), (f"Nothing was logged{whose} in the last {since}.", "dim"))
 
 
 def _parse_age(age: str) -> float:

@@ -16,6 +16,7 @@ from synth_deploy.common.reporter import Reporter
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.status import Status
+    from rich.text import Text
 
     from synth_deploy.common.errors import SynthDeployError
 
@@ -44,12 +45,17 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], plain)
 
 
-def say(console: Console, *parts: str | tuple[str, str], prose: bool = False) -> None:
-    """Print one line, of plain parts and (text, style) parts. On a terminal, `prose` breaks between words."""
+def styled(*parts: str | tuple[str, str]) -> Text:
+    """Join plain parts and (text, style) parts into a text that is safe for a terminal."""
     from rich.text import Text
 
-    styled = [(part, "") if isinstance(part, str) else part for part in parts]
-    line = Text.assemble(*((printable(text), style) for text, style in styled))
+    pairs = ((part, "") if isinstance(part, str) else part for part in parts)
+    return Text.assemble(*((printable(text), style) for text, style in pairs))
+
+
+def say(console: Console, *parts: str | tuple[str, str], prose: bool = False) -> None:
+    """Print the parts as one line. On a terminal, `prose` breaks between words."""
+    line = styled(*parts)
     # A command, path or URL must stay whole, to be copied.
     wrap = prose and console.is_terminal and not re.search(r"synth-deploy |(?<!\S)/|://", line.plain)
     console.print(line, soft_wrap=not wrap)
@@ -166,11 +172,10 @@ class TerminalReporter(Reporter):
         if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
             return False
         from rich.prompt import Confirm
-        from rich.text import Text
 
         self._stop_spinner()
         try:
-            return Confirm.ask(Text(printable(question)), console=stderr(), default=False)
+            return Confirm.ask(styled(question), console=stderr(), default=False)
         except EOFError:
             return False
         finally:
@@ -180,9 +185,7 @@ class TerminalReporter(Reporter):
         """Show the current step's title and `detail` in the spinner, or stop it if no step is under way."""
         if not (self._titles and stderr().is_interactive):
             return self._stop_spinner()
-        from rich.text import Text
-
-        text = Text.assemble(printable(self._titles[-1]), (f"  {printable(detail)}", "dim"))
+        text = styled(self._titles[-1], (f"  {detail}", "dim"))
         if self._spinner is None:
             self._spinner = stderr().status(text)
             self._spinner.start()

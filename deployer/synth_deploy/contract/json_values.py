@@ -10,10 +10,12 @@ from synth_deploy.contract.limits import MAX_NESTING, RefusalError
 Json = dict[str, Any]
 
 
-def section(parent: Json, name: str) -> Json:
-    """Return the object under `name`, or an empty one if anything else is there."""
-    value = parent.get(name)
-    return value if isinstance(value, dict) else {}
+def section(parent: Json, *names: str) -> Json:
+    """Return the object at a path of names, or an empty one if anything else is there."""
+    for name in names:
+        value = parent.get(name)
+        parent = value if isinstance(value, dict) else {}
+    return parent
 
 
 def map_strings(change: Callable[[str], str], value: Any) -> Any:

@@ -24,7 +24,7 @@ _MOST_FILE_DIGESTS = 300
 
 def task_digests(bundle: "Bundle", routes: Json, row_digests: Json) -> Json:
     """Digests of the task's files, dependencies, seed prompt and rows, each by name, for comparing later."""
-    seed_prompt = section(section(routes, "/program"), "seed_candidate")
+    seed_prompt = section(routes, "/program", "seed_candidate")
     return {
         "files": _file_digests(bundle),
         "dependencies": {name: _short_hash(source) for name, source in bundle.dependencies.contents.items()},
@@ -53,10 +53,7 @@ def new_history(
     old = previous.description.history
     if previous.revision == release.revision.id:
         if changed_settings:  # Such as a session's limits, which are no part of a revision's id
-            return history | {
-                "previous_revision": previous.revision,
-                "changes": {"settings": changed_settings},
-            }
+            old = {"previous_revision": previous.revision, "changes": {"settings": changed_settings}}
         return history | {key: old[key] for key in ("previous_revision", "changes") if key in old}
     changes = {
         part: sorted(

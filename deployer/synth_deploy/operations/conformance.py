@@ -1,6 +1,5 @@
 """What the optimizer would trip on at a URL, whoever serves it. It makes the optimizer's own calls."""
 
-import functools
 import math
 import secrets
 import time
@@ -75,7 +74,7 @@ class _Visit:
             "/metadata has no 'capabilities' object: the optimizer would not start.",
             _DEPLOY_IT,
         )
-        contract = _object(metadata, "metadata", "optimizer_contracts", "gepa")
+        contract = section(metadata, "metadata", "optimizer_contracts", "gepa")
         self._routes |= {key: contract[key] for key in _ROUTES if str(contract.get(key)).startswith("/")}
         missing = [key for key in _ROUTES if not contract.get(key)]
         missing += [] if contract.get("version") == GEPA_VERSION else [f"version {GEPA_VERSION}"]
@@ -102,7 +101,7 @@ class _Visit:
 
     def _rollout(self, task: str, program: Json, row: Json) -> Iterator[Finding]:
         """Score the seed prompt on a row, and check the result's reward and stream."""
-        candidate, started = _object(program, "seed_candidate"), time.monotonic()
+        candidate, started = section(program, "seed_candidate"), time.monotonic()
         request = rollout_request(task, {"task": row}, candidate, self._settings.policy)
         request["rollout_id"] = f"doctor-{secrets.token_hex(6)}"
         accepted = self._call(self._routes["rollout_route"], request)
@@ -115,14 +114,14 @@ class _Visit:
         if state.get("status") != "completed":
             cause = result.get("status_detail") or "no cause given"
             raise TaskError(f"A rollout ended as {state.get('status')!r}, which would ruin a run: {cause}")
-        reward = _object(result, "reward_info").get("outcome_reward")
+        reward = section(result, "reward_info").get("outcome_reward")
         yield _expect(
             isinstance(reward, int | float) and math.isfinite(reward),
             f"The seed prompt scored {reward} on one row, in {time.monotonic() - started:.1f} s.",
             f"The result's reward_info.outcome_reward is {reward!r}, and must be a finite number.",
         )
         yield _expect(
-            bool(_object(result, "stream").get("id") and _object(result, "stream", "reward").get("url")),
+            bool(section(result, "stream").get("id") and section(result, "stream", "reward").get("url")),
             "The result names its stream.",
             "The result has no stream.id and stream.reward.url: the optimizer would abort the run.",
             _DEPLOY_IT,
@@ -149,7 +148,7 @@ def _program(program: Json) -> Finding:
     fields = [str(each.get("candidate_field") or each.get("module_id")) for each in modules]
     if not fields:
         return Finding(False, "/program has no target_modules: there is nothing to optimize.")
-    unseeded = [field for field in fields if field not in _object(program, "seed_candidate")]
+    unseeded = [field for field in fields if field not in section(program, "seed_candidate")]
     return _expect(
         not unseeded,
         f"/program offers {', '.join(fields)} for optimizing.",
@@ -160,8 +159,3 @@ def _program(program: Json) -> Finding:
 def _expect(ok: bool, good: str, bad: str, hint: str = "") -> Finding:
     """Return a passing finding with the `good` text, or a failing one with the `bad` text and the hint."""
     return Finding(True, good) if ok else Finding(False, bad, hint)
-
-
-def _object(value: Json, *keys: str) -> Json:
-    """Return the JSON object at a path of keys, or an empty one."""
-    return functools.reduce(section, keys, value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -49,13 +49,9 @@ WithResults = Annotated[
 _SETTING_FLAGS = {name: FLAGS[name] for name in ("model", "base_url", *SESSION_FLAGS) if name != "session"}
 
 
-def _with_session_settings(command: Callable[..., None]) -> Callable[..., None]:
-    return with_flags(command, "options", {SESSION_PANEL: _SETTING_FLAGS})
-
-
 @app.command()
 @with_account
-@_with_session_settings
+@partial(with_flags, parameter="options", panels={SESSION_PANEL: _SETTING_FLAGS})
 def create(
     target: Annotated[
         str, typer.Argument(metavar="NAME|URL", help="A deployment, or any URL that serves the contract.")

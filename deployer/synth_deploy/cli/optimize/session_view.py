@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import queue
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -15,17 +14,19 @@ from synth_deploy.cli.output import (
     print_fields,
     print_json,
     print_table,
-    printable,
     say,
     stderr,
     stdout,
+    styled,
     time_text,
 )
 from synth_deploy.common.errors import SessionError
+from synth_deploy.common.overlap import in_background
 from synth_deploy.common.process import Terminated
 from synth_deploy.common.wording import LONG_CHARACTERS, figure, mean_text, shortened
 from synth_deploy.report.page.diffs import differences
 from synth_deploy.search.results import curve, generation_text, texts, training_rows
+from synth_deploy.search.statistics import change
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 _BARS = "▁▂▃▄▅▆▇█"
 _LOOK_SECONDS = 1
 _LAST_EVENTS_SECONDS = 10
-_PROMPT_LINES = 12
+_PROMPT_LINES = 16
 _MOST_BARS = 60
 
 
@@ -91,10 +92,7 @@ def show_results(results: Results, console: Console) -> None:
     if not (best := results.get("best_prompt")):
         return say(console, f"The session is {results['status']}, and has scored no prompt.")
     so_far = "" if results["status"] == "completed" else f" so far (the session is {results['status']})"
-    seed = texts(results.get("seed_prompt"))
-    for name, text in texts(best).items():
-        say(console, "\n", (f"Best prompt{so_far}: {name}", "bold"), *_changes(seed.get(name), text))
-    say(console)
+    say(console, *_best_prompt(results, f"Best prompt{so_far}"))
     rewards = [reward for _, reward in curve(results)] or [best["reward"]]
     on_rows = f", the last on {rows:,} rows" if (rows := training_rows(results)) else ""
     fields = [("Session", results["session_id"]), ("Training", _curve(rewards, console) + on_rows)]
@@ -105,12 +103,16 @@ def show_results(results: Results, console: Console) -> None:
     for note in results.get("notes", []):
         say(console, (note, "yellow"))
     if heldout := results.get("heldout"):
-        say(
-            console,
-            "\n",
-            (heldout["summary"], "bold green" if heldout["verdict"] == "gain" else "bold yellow"),
-        )
+        colour = "green" if heldout["verdict"] == "gain" else "yellow"
+        say(console, "\n", (heldout["summary"], f"bold {colour}"))
     return None
+
+
+def _best_prompt(results: Results, title: str) -> Iterator[tuple[str, str]]:
+    """Yield each module of the best prompt under a title, as (text, style) parts."""
+    seed = texts(results.get("seed_prompt"))
+    for name, text in texts(results.get("best_prompt")).items():
+        yield from [(f"\n{title}: {name}", "bold"), *_changes(seed.get(name), text), ("\n", "")]
 
 
 @functools.lru_cache(64)  # The live panel asks every second.
@@ -147,9 +149,8 @@ def _show_objectives(results: Results, console: Console) -> None:
     if front := results.get("pareto_front"):
         names = list(dict.fromkeys(name for each in front for name in each["objectives"]))
         say(console, "\nOther prompts on the Pareto front. To write one: results --out FILE --candidate ID")
-        print_table(
-            ("ID", "REWARD", *map(str.upper, names)), (_front_row(each, names) for each in front), console
-        )
+        headings = ("ID", "REWARD", *map(str.upper, names))
+        print_table(headings, (_front_row(each, names) for each in front), console)
 
 
 def _front_row(prompt: FrontPrompt, objectives: list[str]) -> list[str]:
@@ -239,34 +240,27 @@ def _follow(
 
     The status is polled as well, since a hosted stream does not tell of a pause.
     """
-    arrived: queue.SimpleQueue[Event | SessionError | None] = queue.SimpleQueue()
+    arrived: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
 
     def read() -> None:
-        try:
-            for event in session.stream(through_pauses=False):
-                arrived.put(event)
-        except SessionError as error:
-            arrived.put(error)
-        finally:
-            arrived.put(None)
+        for event in session.stream(through_pauses=False):
+            arrived.put(event)
 
-    status, looked, last_error = session.status(), time.monotonic(), ""
-    on_status(status)
-    threading.Thread(target=read, daemon=True).start()
+    on_status(status := session.status())
+    looked, last_error = time.monotonic(), ""
+    reading = in_background(read)
+    reading.add_done_callback(lambda _: arrived.put(None))
     while True:
         stopped = status["status"] not in ("pending", "running")
         try:
-            item = arrived.get(timeout=_LAST_EVENTS_SECONDS if stopped else _LOOK_SECONDS)
+            if (event := arrived.get(timeout=_LAST_EVENTS_SECONDS if stopped else _LOOK_SECONDS)) is None:
+                reading.result()  # Raises what ended the stream, if anything did.
+                break
+            last_error = str(event.get("message") or event) if event["event"] == "error" else last_error
+            on_event(event)
         except queue.Empty:
             if stopped:
                 break
-        else:
-            if item is None:
-                break
-            if isinstance(item, SessionError):
-                raise item
-            last_error = str(item.get("message") or item) if item["event"] == "error" else last_error
-            on_event(item)
         if time.monotonic() - looked >= _LOOK_SECONDS:
             on_status(status := session.status())
             looked = time.monotonic()
@@ -277,30 +271,21 @@ def _follow(
 def _panel(session: Session, status: Status, console: Console) -> RenderableType:
     from rich.console import Group
     from rich.progress_bar import ProgressBar
-    from rich.text import Text
 
     progress = status.get("progress")
     parts: list[RenderableType] = [
-        Text.assemble((printable(status["session_id"]), "bold"), printable(f"  {status['status']}")),
-        Text(printable(_progress(status))),
+        styled((status["session_id"], "bold"), f"  {status['status']}"),
+        styled(_progress(status)),
     ]
-    if not progress:
-        return Group(*parts)
-    bar = ProgressBar(progress.get("total_generations") or None, progress.get("generation") or 0, width=48)
-    parts += [bar, Text()]
-    try:
-        results = session.results()
-    except SessionError:  # The hosted service may have none until the end.
-        return Group(*parts)
-    if rewards := [reward for _, reward in curve(results)]:
-        parts.append(Text(_curve(rewards, console), "cyan"))
-    seed = texts(results.get("seed_prompt"))
-    for name, text in texts(results.get("best_prompt")).items():
-        styled = [(f"\nBest so far: {name}", "bold"), *_changes(seed.get(name), text)]
-        lines = Text.assemble(*((printable(each), style) for each, style in styled)).wrap(
-            console, console.width
-        )
-        parts += [*lines[:_PROMPT_LINES], *([Text("[...]", "dim")] if len(lines) > _PROMPT_LINES else [])]
+    if progress:
+        total, done = progress.get("total_generations"), progress.get("generation")
+        parts += [ProgressBar(total or None, done or 0, width=48), styled()]
+        with suppress(SessionError):  # The hosted service may have no results until the end.
+            results = session.results()
+            if rewards := [reward for _, reward in curve(results)]:
+                parts.append(styled((_curve(rewards, console), "cyan")))
+            lines = styled(*_best_prompt(results, "Best so far")).wrap(console, console.width)
+            parts += [*lines[:_PROMPT_LINES], styled("[...]" if len(lines) > _PROMPT_LINES else "")]
     return Group(*parts)
 
 
@@ -337,6 +322,6 @@ def _curve(rewards: list[float], console: Console) -> str:
     """Write the first reward and the last, with bars between them. A long run is sampled evenly."""
     low, high = min(rewards), max(rewards)
     sampled = rewards[:: 1 + len(rewards) // _MOST_BARS]
-    bars = "".join(_BARS[round(7 * (reward - low) / ((high - low) or 1))] for reward in sampled)
+    bars = "".join(_BARS[round(7 * change(low, reward) / (change(low, high) or 1))] for reward in sampled)
     between = bars if console.encoding.startswith("utf") else "to"
     return f"{figure(rewards[0], rewards[-1])} {between} {figure(rewards[-1], rewards[0])}"

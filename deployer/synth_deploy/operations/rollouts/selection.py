@@ -25,7 +25,7 @@ class Subject(NamedTuple):
 
     @classmethod
     def of(cls, request: Json) -> Self:
-        prompt = section(request, "candidate") or section(section(request, "candidate_overlay"), "candidate")
+        prompt = section(request, "candidate") or section(request, "candidate_overlay", "candidate")
         session = section(request, "metadata").get("session_id")
         return cls(
             _row(request), candidate_id(prompt) if prompt else None, prompt or None, session and str(session)

@@ -1,4 +1,4 @@
-"""Showing or cancelling one rollout, through the deployment's URL."""
+"""Showing or cancelling one rollout."""
 
 import json
 import re
@@ -17,13 +17,8 @@ _PATIENCE_SECONDS = 15
 
 def read_result(deployment: BaseDeployment, rollout_id: str) -> Json:
     """Return a rollout's result or, while it is open, its state."""
-    try:
-        return _ask(deployment, rollout_id, rollout_route(rollout_id))
-    except PlatformError:
-        # The store outlasts the server, as it does after Ctrl-C.
-        if result := _stored(deployment, End, rollout_id):
-            return result
-        raise
+    # The store comes first, since it outlasts the server, as it does after Ctrl-C.
+    return _stored(deployment, End, rollout_id) or _ask(deployment, rollout_id, rollout_route(rollout_id))
 
 
 def read_request(deployment: BaseDeployment, rollout_id: str) -> Json:
