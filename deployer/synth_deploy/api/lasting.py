@@ -143,7 +143,9 @@ def remove(platform: Platform, name: str, reporter: Reporter | None = None) -> l
     if record := registry.find():
         from synth_deploy.sessions import registration
 
-        saved = registration.release(BaseDeployment(platform, name, record), reporter or Reporter())
+        saved = registration.end_and_save_sessions(
+            BaseDeployment(platform, name, record), reporter or Reporter()
+        )
     registry.destroy(reporter)
     note_written_files(platform, name, reporter or Reporter())
     return saved

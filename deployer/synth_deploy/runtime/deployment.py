@@ -181,7 +181,7 @@ class DeploymentRecord:
     revisions: list[Revision] = field(default_factory=list)
     keys: list[UrlKey] = field(default_factory=list)
     session: dict[str, Any] | None = None
-    """The latest session, in the form that `synth_deploy.sessions` keeps it."""
+    """The latest `session_id` and its `settings`, if an earlier release noted them here."""
     holder: dict[str, Any] | None = None
     """The process that is to remove this deployment when it ends; None for a lasting one."""
 

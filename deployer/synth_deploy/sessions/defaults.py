@@ -9,27 +9,28 @@ from synth_deploy.contract.rollouts import model_endpoints
 from synth_deploy.project.settings import SessionSettings, Settings
 from synth_deploy.runtime.deployment import DeploymentRecord, Description
 from synth_deploy.runtime.slot.model_names import host_of
-from synth_deploy.search.proposer.endpoint import find_endpoint, key_variable
+from synth_deploy.search.proposer.endpoint import Endpoint, find_endpoint, key_variable
 from synth_deploy.search.request import SessionRequest
 from synth_deploy.search.variables import Variables, variable
 from synth_deploy.sessions.store import SessionStore
 
 SETTINGS = frozenset({"model", "base_url", *SessionSettings.model_fields} - {"session"})
 """The fields of `Settings` that describe a session."""
-# An endpoint or an option means something else beside another model.
+# Each of these belongs to a model, and is not inherited once the deployment names another.
 _GOES_WITH = {"base_url": "model", "policy_options": "model", "proposer_options": "proposer_model"}
 
 
 def deployed_settings(description: Description) -> Json:
     """The session settings that a revision was deployed with, over those that its script has chosen."""
     saved = description.deployed_with
+    # Release 0.2.0 saved no `session`, but only the settings from which that is made.
     chosen = saved.get("session") or saved.get("from_file", {}) | saved.get("flags", {})
     chosen = description.from_script.get("defaults", {}) | chosen
     return {name: value for name, value in chosen.items() if name in SETTINGS}
 
 
 def default_settings(record: DeploymentRecord, description: Description, store: SessionStore) -> Json:
-    """The deployment's settings. Those that it leaves open stay as `session create` was last given them."""
+    """A new session's defaults: the deployment's settings, and for the rest those of the last session."""
     deployed = deployed_settings(description)
     last = store.index.read().get("settings") or record.session or {}
     earlier = last.get("settings", {})
@@ -40,7 +41,7 @@ def default_settings(record: DeploymentRecord, description: Description, store: 
     return defaults | deployed
 
 
-def request_over(settings: Settings, url: str, fields: Mapping[str, Any]) -> SessionRequest:
+def build_request(settings: Settings, url: str, fields: Mapping[str, Any]) -> SessionRequest:
     """Build a request from `fields`, in the API's terms, and take whatever they leave out from `settings`."""
     named = next((name for name in ("gepa", "mipro") if fields.get(name)), settings.algorithm)
     fields = {"algorithm": named, **fields, "container_url": url}
@@ -76,9 +77,7 @@ def deployment_variables(
     def lookup(name: str) -> str:
         return variable(name, values)
 
-    try:
-        host = host_of(find_endpoint(request, lookup).url)
-    except SessionError:
+    if (endpoint := proposer_endpoint(request, lookup)) is None:
         return lookup
     deployed = SessionRequest.from_settings(Settings.parse(deployed_settings(description)), record.url, {})
     given_with = [
@@ -86,8 +85,16 @@ def deployment_variables(
     ]
     given_with.append(("OPENAI_API_KEY", lookup("OPENAI_BASE_URL")))
     bound = {name for name, url in given_with if url}
-    allowed = {name for name, url in given_with if url and host_of(url) == host}
+    allowed = {name for name, url in given_with if url and host_of(url) == host_of(endpoint.url)}
     return lambda name: "" if name in bound - allowed else lookup(name)
+
+
+def proposer_endpoint(request: SessionRequest, variables: Variables) -> Endpoint | None:
+    """Where the session's proposer is called. None if the variables lack its key or its address."""
+    try:
+        return find_endpoint(request, variables)
+    except SessionError:
+        return None
 
 
 def missing_key(request: SessionRequest) -> SessionError:

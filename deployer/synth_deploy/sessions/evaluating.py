@@ -137,11 +137,11 @@ def run_evaluation(
     """Score the prompts, paying only for the rollouts that an earlier try has not run."""
     with as_session_errors(), TaskClient(target.url, target.token, patience=PATIENCE_SECONDS) as client:
         rollouts = _choose_rollouts(client, target, prompts, options)
-    question = key_of("evaluation", (target.version, rollouts.identity))
+    resume_key = key_of("evaluation", (target.version, rollouts.identity))
     # An evaluation goes on where it began, and that may be this machine although a deployment is its target.
-    service = machine_service() if machine_service().store.index.read().get(question) else target.service
+    service = machine_service() if machine_service().store.index.read().get(resume_key) else target.service
     request = _request(service, target, rollouts, options)
-    session = _open(service, question, request, rollouts, fresh=options.fresh)
+    session = _open(service, resume_key, request, rollouts, fresh=options.fresh)
 
     total, journal = len(rollouts.by_key()), JournalReader(service.store.journal(session.id), None)
     reporter.note(f"Scoring {len(rollouts.rows):,} {rollouts.split!r} rows: {total:,} rollouts.")
@@ -154,13 +154,14 @@ def run_evaluation(
         raise SessionError(session.detail or stopped, hint=session.hint or "")
     findings = read_findings(service.store, replace(session, request=request), target.url, target.token or "")
     if session.status == "completed":
-        service.store.set_in_index({question: None})
+        service.store.set_in_index({resume_key: None})
     return findings
 
 
 def _choose_rollouts(
     client: TaskClient, target: EvaluatedTask, prompts: Sequence[PromptSource], options: Options
 ) -> RolloutList:
+    """Read the prompts and fetch the rows, to list every rollout that the evaluation needs."""
     program, splits = Program.checked(client.program()), Splits(client)
     defaults = target.defaults | ({"base_url": options.base_url} if options.base_url else {})
     models = [Settings.parse(defaults | {"model": each}) for each in options.models]
@@ -193,7 +194,7 @@ def _held_out(splits: Splits, defaults: Json) -> tuple[str, list[int] | None]:
 def _request(
     service: MachineService, target: EvaluatedTask, rollouts: RolloutList, options: Options
 ) -> SessionRequest:
-    """The evaluation's limits and runner. By default a deployment runs it if that stays up by itself."""
+    """Build the request with the evaluation's limits. By default a deployment in a cloud runs it."""
     deployment = service.deployment if isinstance(service, DeploymentService) else None
     if options.runner == ON_PLATFORM and not deployment:
         raise UsageError("Only a lasting deployment has a platform to run on.", hint="Leave --runner out.")
@@ -212,11 +213,11 @@ def _request(
 
 
 def _open(
-    service: MachineService, question: str, request: SessionRequest, rollouts: RolloutList, *, fresh: bool
+    service: MachineService, resume_key: str, request: SessionRequest, rollouts: RolloutList, *, fresh: bool
 ) -> SessionRecord:
-    """The stored evaluation that asked this question, with the limits of `request`; or else a new one."""
+    """Find the evaluation under this key and give it the limits of `request`, or else store a new one."""
     store = service.store
-    earlier_id = store.index.read().get(question)
+    earlier_id = store.index.read().get(resume_key)
     earlier = service.get(earlier_id) if earlier_id and store.find(earlier_id) else None
     if fresh or (earlier and earlier.status == "cancelled"):
         if earlier:
@@ -233,7 +234,7 @@ def _open(
     if earlier is None:
         store.add(session := replace(session, plan={"budget": len(rollouts.by_key())}))
         service.remember(session)
-        store.set_in_index({question: session.id})
+        store.set_in_index({resume_key: session.id})
         return session
     if earlier.status == "running":  # A new run is needed for the new limits to hold.
         service.pause(session.id)

@@ -43,7 +43,7 @@ EndsStream = Callable[[float, int], bool]
 
 
 def create_app(
-    add: Callable[[Json], tuple[Service, SessionRecord]],
+    add: Callable[[Json], SessionRecord],
     service_of: Callable[[str], Service],
     list_sessions: Callable[[], list[Status]],
     ends_stream: EndsStream,
@@ -56,7 +56,8 @@ def create_app(
     def create(body: Body) -> Response:
         if not isinstance(body.get("policy_optimization"), dict):
             raise UsageError("The body needs the object policy_optimization.")
-        service, session = add(body["policy_optimization"])
+        session = add(body["policy_optimization"])
+        service = service_of(session.id)
         try:
             return _reply(service.start(session.id))
         except SynthDeployError:

@@ -26,9 +26,14 @@ from synth_deploy.runtime.deployment import (
 from synth_deploy.runtime.gateway.access import OWN_TOKEN
 from synth_deploy.runtime.gateway.app import Gateway
 from synth_deploy.search.entry import Connect, obstacle
-from synth_deploy.search.proposer.endpoint import find_endpoint
 from synth_deploy.search.request import SessionRequest
-from synth_deploy.sessions.defaults import default_settings, deployment_variables, missing_key, request_over
+from synth_deploy.sessions.defaults import (
+    build_request,
+    default_settings,
+    deployment_variables,
+    missing_key,
+    proposer_endpoint,
+)
 from synth_deploy.sessions.launchers import PlatformLauncher
 from synth_deploy.sessions.logs import Stores, retry
 from synth_deploy.sessions.record import Link, SessionRecord
@@ -40,8 +45,9 @@ _BUFFERED_SECONDS = 20
 
 
 class GatewayService(Service):
-    """Calls block, so they must not come from the thread of `loop`, which is the backend's.
+    """A deployment's sessions, for code that runs in that deployment.
 
+    Calls block, so they must not come from the thread of `loop`, which is the backend's.
     It revokes no URL key, since only a command writes the deployment's record. The next command does that.
     """
 
@@ -94,7 +100,7 @@ class GatewayService(Service):
 
         return create_app(self._add_from_fields, lambda session_id: self, self.listing, ends_stream)
 
-    def _add_from_fields(self, fields: Json) -> tuple[Service, SessionRecord]:
+    def _add_from_fields(self, fields: Json) -> SessionRecord:
         url = self._record().url
         given = fields.get("container_url", url)
         if not isinstance(given, str) or given.strip().partition(KEY_PREFIX)[0].rstrip("/") != url:
@@ -102,10 +108,10 @@ class GatewayService(Service):
                 "This URL runs sessions for its own deployment only.",
                 hint=f"Set container_url to {url}, or leave it out.",
             )
-        request = request_over(Settings.parse(self.default_settings()), url, fields)
+        request = build_request(Settings.parse(self.default_settings()), url, fields)
         if request.earlier_session:
             self.store.get(request.earlier_session)
-        return self, self.add(request)
+        return self.add(request)
 
     def _obstacle(self, session: SessionRecord) -> SessionError | None:
         request, record = session.request, self._record()
@@ -114,11 +120,7 @@ class GatewayService(Service):
         if session.is_evaluation:
             return None
         variables = deployment_variables(record, self._description(record), {}, request)
-        try:
-            find_endpoint(request, variables)
-        except SessionError:
-            return missing_key(request)
-        return obstacle(request, variables)
+        return obstacle(request, variables) if proposer_endpoint(request, variables) else missing_key(request)
 
     def _record(self) -> DeploymentRecord:
         if (content := retry(lambda: self._stores.documents.get(RECORD_DOCUMENT))) is None:

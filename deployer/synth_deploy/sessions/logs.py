@@ -151,7 +151,7 @@ class JournalLog:
         self._unwritten_entries: dict[str, Json] = {}
         self._unwritten_details: dict[str, str] = {}
         self._unconfirmed: bytes | None = None
-        """A record whose write has not been answered. Nothing else is written before it."""
+        """A record whose write has not succeeded yet. Nothing else is written before it."""
         self._appended = self._flushed = 0
         self._lock, self._writing, self._saving = threading.Lock(), threading.RLock(), threading.Lock()
         self._cache = _DetailsCache()

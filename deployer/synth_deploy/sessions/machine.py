@@ -30,10 +30,14 @@ from synth_deploy.runtime.migrations import older_machine
 from synth_deploy.runtime.sqlite import SqliteStore
 from synth_deploy.runtime.store import Store
 from synth_deploy.search.entry import Connect, obstacle
-from synth_deploy.search.proposer.endpoint import find_endpoint
 from synth_deploy.search.request import SessionRequest
 from synth_deploy.search.shapes import LIVE, Status
-from synth_deploy.sessions.defaults import default_settings, deployment_variables, missing_key
+from synth_deploy.sessions.defaults import (
+    default_settings,
+    deployment_variables,
+    missing_key,
+    proposer_endpoint,
+)
 from synth_deploy.sessions.launchers import Launcher, PlatformLauncher, ProcessLauncher
 from synth_deploy.sessions.libraries import upload_libraries
 from synth_deploy.sessions.logs import Stores
@@ -44,7 +48,7 @@ from synth_deploy.sessions.service import RunnerChoice, Service, in_listing_orde
 from synth_deploy.sessions.store import SessionStore
 
 HOST = "127.0.0.1"
-# The keys of this machine's database, beside those of its sessions
+# Prefixes in this machine's database: its own values, where each session is stored, and which are to move
 _FACT, _ADDRESS, _TO_MOVE = "fact/", "address/", "to-move/"
 
 _opened: dict[tuple[str, str, float], "DeploymentService"] = {}
@@ -113,10 +117,7 @@ class DeploymentService(MachineService):
         is_asked = ON_PLATFORM in (request.runner, session.runner)
         record, description = self.deployment.record(), self.deployment.description
         variables = deployment_variables(record, description, self._likely_secrets(), request)
-        try:
-            endpoint = find_endpoint(request, variables)
-        except SessionError:
-            endpoint = None
+        endpoint = proposer_endpoint(request, variables)
         if is_asked:
             return RunnerChoice(self.platform, "as --runner asks", None if endpoint else missing_key(request))
         if not (endpoint and endpoint.key):
@@ -162,9 +163,9 @@ class DeploymentService(MachineService):
         )
 
     def get(self, session_id: str) -> SessionRecord:
-        """The session's record. A live one without a runner may be a memory of a removed deployment."""
+        """The session's record. Raises if its deployment has been removed since this process read it."""
         session = self.store.get(session_id)
-        if session.status in LIVE and not self.store.runner(session.id):
+        if session.status in LIVE and not self.store.runner_holder(session.id):
             try:
                 is_there = self.deployment.record().created_at == self._link.created_at
             except UsageError:
@@ -190,7 +191,7 @@ class DeploymentService(MachineService):
                 _database().put(key, address)
 
     def forget_addresses(self) -> None:
-        """Forget the deployment as it is removed, since something else may serve its URL next."""
+        """Delete this machine's addresses of the deployment, since something else may serve its URL next."""
         for name, link in _addresses(_ADDRESS).items():
             if _identity(link) == _identity(self._link):
                 _database().delete(_ADDRESS + name)
@@ -207,7 +208,7 @@ class DeploymentService(MachineService):
                     _database().delete(_TO_MOVE + session_id)
 
     def _likely_secrets(self) -> dict[str, str]:
-        """The values that a deploy from here would give the secrets, which are not read back for this."""
+        """Guess the secrets' values from this shell and the env files, so as not to fetch the real ones."""
         values = {name: value for name, value in os.environ.items() if value}
         for path in self.deployment.platform.settings.env_files:
             values |= {name: value for name, value in dotenv_values(path).items() if value}
@@ -218,6 +219,7 @@ class DeploymentService(MachineService):
 
 
 def machine_service() -> MachineService:
+    """The service for the sessions that this machine stores."""
     return MachineService(_machine_store(state_dir("sessions")))
 
 
@@ -290,6 +292,7 @@ def _removed(session_id: str, link: Link) -> SessionError:
 
 
 def _service_at(link: Link) -> DeploymentService:
+    """Open the deployment that a link names. Raises if another one has taken its name."""
     if known := _opened.get(_identity(link)):
         return known
     deployment = BaseDeployment.open(link.name, link.platform, **link.account)
@@ -302,6 +305,8 @@ def _service_at(link: Link) -> DeploymentService:
 
 
 def _services_in_reach() -> list[DeploymentService]:
+    """The service of every deployment on the platforms that this machine has credentials for."""
+
     def services(platform: Platform) -> list[DeploymentService]:
         found = []
         for name in platform.names():

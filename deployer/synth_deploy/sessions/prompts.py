@@ -25,7 +25,7 @@ from synth_deploy.sessions.session import Session, find_session
 
 SEED = "seed"
 MAX_CHARACTERS = 1_000_000
-_NAMING = (".json", ".toml")
+_WITH_MODULE_NAMES = (".json", ".toml")
 
 PromptSource = str | Path | Session | Mapping[str, str]
 """`seed`, a file, a session, its id or its deployment's name, or the modules' texts themselves."""
@@ -57,7 +57,7 @@ def check_readable(source: str) -> None:
 
 
 def resolve(source: PromptSource, seed: Candidate) -> Candidate:
-    """A text for each of the task's modules. Those that the source leaves out keep the seed's."""
+    """Read a source as a candidate. A module that it leaves out gets the seed prompt's text."""
     if source == SEED:
         return seed
     if isinstance(source, str) or (isinstance(source, Path) and is_saved_file(source.name)):
@@ -83,8 +83,8 @@ def resolve(source: PromptSource, seed: Candidate) -> Candidate:
     return seed | found
 
 
-def lasting_source(source: str) -> str:
-    """Spell a source so that a later command finds it from any folder."""
+def absolute_source(source: str) -> str:
+    """Make a file's path absolute, so that a later command finds it. Any other source stays as it is."""
     return source if source == SEED or _is_name(source) else str(Path(source).expanduser().absolute())
 
 
@@ -96,9 +96,9 @@ def _best(session: Session, seed: Candidate) -> Candidate:
 
 
 def read_prompt(path: Path, modules: Sequence[str]) -> object:
-    """What the file holds, by module. `modules` are the task's."""
+    """Parse a prompt file into texts by module, which `resolve` then checks. `modules` are the task's."""
     suffix, text = _suffix(path), _read_text(path)
-    if suffix in _NAMING:
+    if suffix in _WITH_MODULE_NAMES:
         try:
             found = json.loads(text) if suffix == ".json" else tomllib.loads(text)
         except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Creating sessions from this machine, showing what they may spend, and starting them when asked.
+"""Creates sessions from this machine, shows what they may spend, and starts them when asked.
 
 A deployment has at most one open session. A pending one takes new settings, and a live one stays as it is.
 """
@@ -22,7 +22,7 @@ from synth_deploy.search.plan import Plan
 from synth_deploy.search.program import Program
 from synth_deploy.search.request import SessionRequest
 from synth_deploy.search.shapes import FINISHED, LIVE, Status
-from synth_deploy.sessions.defaults import SETTINGS, deployed_settings, request_over
+from synth_deploy.sessions.defaults import SETTINGS, build_request, deployed_settings
 from synth_deploy.sessions.hosted.service import configured_url, destination
 from synth_deploy.sessions.libraries import upload_libraries
 from synth_deploy.sessions.machine import (
@@ -33,7 +33,7 @@ from synth_deploy.sessions.machine import (
     service_for_url,
     service_of,
 )
-from synth_deploy.sessions.prompts import SEED, lasting_source, resolve, session_named
+from synth_deploy.sessions.prompts import SEED, absolute_source, resolve, session_named
 from synth_deploy.sessions.record import ON_PLATFORM, SessionRecord, new_id
 from synth_deploy.sessions.saved import write_saved
 from synth_deploy.sessions.service import as_session_errors
@@ -57,7 +57,7 @@ def register(deployment: BaseDeployment, settings: Settings, reporter: Reporter,
     """Give a deployment its session, as every deploy does."""
     record = _live_or_pending(deployment, settings, reporter)
     session = _offer_and_start(record, reporter, start=start)
-    _serve_api(deployment, reporter)
+    _set_up_api(deployment, reporter)
     return session
 
 
@@ -71,14 +71,16 @@ def create(
     given = {name: value for name, value in options.items() if name not in api_fields}
     settings = Settings.parse(service.default_settings() | given)
     request = _request(service, settings, deployment.url, fields)
-    record = _live_session(service) or _store_pending(service, request, _own_choices(settings, deployment))
+    record = _live_session(service) or _store_pending(
+        service, request, _settings_to_inherit(settings, deployment)
+    )
     if record.request.fields() != request.fields():
         raise SessionError(
             f"{deployment.name} already has a live session, {record.public_id}, with other settings.",
             hint=f"Let it finish, or end it: synth-deploy session cancel {deployment.name}",
         )
     session = _offer_and_start(record, reporter, start=start)
-    _serve_api(deployment, reporter)
+    _set_up_api(deployment, reporter)
     return session
 
 
@@ -105,7 +107,7 @@ def reopen_or_register(
         Session(other.id).cancel()
     remember((record := _live_or_pending(deployment, deployment.platform.settings, reporter)).id)
     session = _offer_and_start(record, reporter, start=True)
-    _serve_api(deployment, reporter)
+    _set_up_api(deployment, reporter)
     return session
 
 
@@ -135,7 +137,7 @@ def is_live(deployment: BaseDeployment) -> bool:
     return _live_session(deployment_service(deployment)) is not None
 
 
-def release(deployment: BaseDeployment, reporter: Reporter) -> list[Path]:
+def end_and_save_sessions(deployment: BaseDeployment, reporter: Reporter) -> list[Path]:
     """Cancel a deployment's open sessions and save all of them on this machine, before it is removed.
 
     Each that has run is also written to a file, for other machines. Returns those files.
@@ -145,10 +147,7 @@ def release(deployment: BaseDeployment, reporter: Reporter) -> list[Path]:
         service.remember(session)
         if session.status not in FINISHED:
             with suppress(SessionError):  # Without its URL the session can spend nothing more.
-                if session.hosted:
-                    Session(session.id).cancel()
-                else:
-                    service.cancel(session.id, revoke=False)
+                Session(session.id).cancel()
         here.save_copy(service.store, ended := service.store.read(session.id))
         if (ended.rollouts or ended.results) and not ended.hosted:
             files.append(write_saved(here, ended, state_dir("sessions", "saved")))
@@ -190,8 +189,8 @@ def _live_or_pending(deployment: BaseDeployment, settings: Settings, reporter: R
         ) from None
 
 
-def _store_pending(service: DeploymentService, request: SessionRequest, choices: Json) -> SessionRecord:
-    """Store the deployment's pending session, and the `choices` that later ones inherit."""
+def _store_pending(service: DeploymentService, request: SessionRequest, inherited: Json) -> SessionRecord:
+    """Store the deployment's pending session, and the `inherited` settings that later ones start from."""
     store = service.store
     before = latest if (latest := store.latest()) and latest.status == "pending" else None
     # A session that never started keeps its id.
@@ -210,21 +209,21 @@ def _store_pending(service: DeploymentService, request: SessionRequest, choices:
         session = service.with_plan(session)
         store.update(session.id, renew)
     service.remember(session)
-    if source := choices.pop("start_from", None):
-        choices["start_from"] = lasting_source(source)
-    store.set_in_index({"settings": {"session_id": session.id, "settings": choices}})
+    if source := inherited.pop("start_from", None):
+        inherited["start_from"] = absolute_source(source)
+    store.set_in_index({"settings": {"session_id": session.id, "settings": inherited}})
     return session
 
 
-def _own_choices(settings: Settings, deployment: BaseDeployment) -> Json:
-    """The session's settings that do not come from its deployment, and the models that they are for."""
+def _settings_to_inherit(settings: Settings, deployment: BaseDeployment) -> Json:
+    """The settings that later sessions inherit: the models, and whatever the deployment does not set."""
     chosen = settings.model_dump(mode="json", include=set(SETTINGS), exclude_defaults=True)
     deployed = deployed_settings(deployment.description).keys() - {"model", "proposer_model"}
     return {name: value for name, value in chosen.items() if name not in deployed}
 
 
-def _serve_api(deployment: BaseDeployment, reporter: Reporter) -> None:
-    """Give the deployment the libraries with which its URL answers for sessions, and starts them."""
+def _set_up_api(deployment: BaseDeployment, reporter: Reporter) -> None:
+    """Upload the libraries that the deployment's URL needs to serve the sessions API."""
     try:
         upload_libraries(deployment, deployment_service(deployment).store)
     except PackagingError as error:
@@ -241,19 +240,18 @@ def create_for_url(url: str, options: Mapping[str, Any], reporter: Reporter, *, 
     return _offer_and_start(service.add(_request(service, settings, url, {})), reporter, start=start)
 
 
-def add_from_fields(fields: Json) -> tuple[MachineService, SessionRecord]:
+def add_from_fields(fields: Json) -> SessionRecord:
     """Store a pending session for the `policy_optimization` object of the sessions API."""
     url = SessionRequest.parse(fields).container_url
     service = service_for_url(url)
-    request = request_over(Settings.parse(service.default_settings()), url, fields)
+    request = build_request(Settings.parse(service.default_settings()), url, fields)
     _copy_earlier_session(service, request)
-    return service, service.add(request)
+    return service.add(request)
 
 
 def start_from_fields(fields: Json) -> Session:
     """Create and start a session for the `policy_optimization` object of the sessions API."""
-    _, pending = add_from_fields(fields)
-    return _warn_if_pending(_offer_and_start(pending, NoteReporter(), start=True))
+    return _warn_if_pending(_offer_and_start(add_from_fields(fields), NoteReporter(), start=True))
 
 
 # The request, and `--from`
@@ -261,7 +259,7 @@ def start_from_fields(fields: Json) -> Session:
 
 def _request(service: MachineService, settings: Settings, url: str, fields: Json) -> SessionRequest:
     """Build a session's request. It holds the text that `--from` names, so that file may change or go."""
-    request = request_over(settings, url, fields)
+    request = build_request(settings, url, fields)
     if (source := settings.start_from) == SEED:
         request = request.model_copy(update={"start_prompt": None})
     elif source:
@@ -367,6 +365,7 @@ def _failure(what: str, cause: SynthDeployError, retry: str) -> SessionError:
 
 
 def _warn_if_pending(session: Session) -> Session:
+    """Print why a session that was meant to start is still pending, if it is."""
     if (record := service_of(session.session_id).store.get(session.session_id)).status == "pending":
         NoteReporter().note(f"It is pending. {record.detail} {record.hint}")
     return session

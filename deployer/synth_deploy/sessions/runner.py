@@ -29,7 +29,7 @@ from synth_deploy.search.variables import Variables, variable
 from synth_deploy.sessions.evaluation import RolloutList, evaluate
 from synth_deploy.sessions.logs import StorageError, retry
 from synth_deploy.sessions.record import SessionRecord
-from synth_deploy.sessions.store import SessionStore, release
+from synth_deploy.sessions.store import SessionStore, release_lease
 
 CRASHES_IN_A_ROW = 5
 # Bounds what is lost if a runner dies, and nobody looks before the log expires.
@@ -105,7 +105,7 @@ class Runner:
                 self._supervise(lease, heartbeat)
             is_saved = self._save(leaving=True)
         finally:
-            release(lease)
+            release_lease(lease)
         if self._crash or not is_saved:
             return self.lease_seconds
         return 0 if self._is_wanted(self._store.read(self._id)) else None
@@ -116,9 +116,9 @@ class Runner:
         """Count this runner as crashed until it leaves in order. A new rollout resets the count."""
         if not self._is_wanted(session):
             return None
-        place = {"run": self._run, "rollouts": session.rollouts}
-        before = session.crashes if session.crashes | place == session.crashes else {}
-        return replace(session, crashes=before | place | {"count": before.get("count", 0) + 1})
+        progress = {"run": self._run, "rollouts": session.rollouts}
+        before = session.crashes if progress.items() <= session.crashes.items() else {}
+        return replace(session, crashes=before | progress | {"count": before.get("count", 0) + 1})
 
     def _supervise(self, lease: Lease, heartbeat: Callable[[], None]) -> None:
         """Do the work on a thread, while this one reports progress and watches the lease."""
@@ -144,6 +144,7 @@ class Runner:
         self._store.update(self._id, self._count_exit)
 
     def _count_exit(self, session: SessionRecord) -> SessionRecord:
+        """Reset the count of crashes, or add this crash's cause. Also bring the spending up to date."""
         outcome = {"cause": self._crash} if self._crash else {"count": 0, "cause": ""}
         session = self._journal.with_spending(session) if self._journal else session
         return replace(session, crashes=session.crashes | outcome, started_at=time.time())
@@ -153,7 +154,7 @@ class Runner:
             self._save()
 
     def _save(self, *, leaving: bool = False) -> bool:
-        """Make the journal and the record last. A refusal loses nothing: they stay in the log meanwhile."""
+        """Save the journal and the record as documents. Returns False if they must wait in the log."""
         try:
             if self._journal and not self._crash:
                 self._journal.log.save()
@@ -166,6 +167,7 @@ class Runner:
         return True
 
     def _is_wanted(self, session: SessionRecord) -> bool:
+        """Whether the session is still running, and has not been started again since."""
         return (session.status, session.run) == ("running", self._run)
 
     # The work, and its end
@@ -179,13 +181,14 @@ class Runner:
                 detail = f"The runner crashed {CRASHES_IN_A_ROW} times in a row. {cause}"
                 self._end("failed", detail, session.resume_hint)
             else:
-                self._run_journal(session, self._context(session))
+                self._search_or_evaluate(session, self._context(session))
         except Exception as error:
             self._crash = str(error) if isinstance(error, SynthDeployError) else _log_unexpected(error)
         finally:
             done.set()
 
-    def _run_journal(self, session: SessionRecord, context: RunnerContext) -> None:
+    def _search_or_evaluate(self, session: SessionRecord, context: RunnerContext) -> None:
+        """Take the journal over, do the session's work, and store its end."""
         self._journal = _RunJournal(self._store, session, self._run, self._work_seconds, self._stopped)
         journal, request = self._journal.typed, session.request
         at_once = min(request.concurrency or context.at_once or AT_ONCE_FOR_ANY_URL, MOST_AT_ONCE)

@@ -60,7 +60,8 @@ class Service(ABC):
         """How to reach the task for planning, and what its deployment's check learned about it."""
 
     @abstractmethod
-    def choose_runner(self, session: SessionRecord) -> RunnerChoice: ...
+    def choose_runner(self, session: SessionRecord) -> RunnerChoice:
+        """Choose where the session would run, and find anything that prevents its start there."""
 
     def link(self) -> Link | None:
         """The deployment that the sessions belong to, with the revision that it serves now."""
@@ -91,7 +92,7 @@ class Service(ABC):
         return session
 
     def with_plan(self, session: SessionRecord) -> SessionRecord:
-        """The record with its plan, if the task answers now. If not, the start asks again and says why."""
+        """Add a plan to the record if the task answers at once. Otherwise `plan` tries again at the start."""
         with suppress(TaskError):
             return replace(session, plan=self._make_plan(session, patience=0))
         return session
@@ -123,7 +124,7 @@ class Service(ABC):
 
         return self._status(self.store.update(self._get_own(session_id).id, pause))
 
-    def cancel(self, session_id: str, *, revoke: bool = True) -> Status:
+    def cancel(self, session_id: str) -> Status:
         """End a session for good, and revoke its URL key."""
 
         def cancel(session: SessionRecord) -> SessionRecord:
@@ -136,8 +137,7 @@ class Service(ABC):
             session = self.store.update(session.id, cancel)
         # The runner needs its key for a moment longer, to terminate the rollouts under way.
         self.wait_for_runner(session, _WIND_DOWN_SECONDS)
-        if revoke:
-            self.revoke_key(session)
+        self.revoke_key(session)
         return self._status(self.store.read(session.id))
 
     # Reading a session
@@ -161,6 +161,7 @@ class Service(ABC):
                 break
 
     def status(self, session_id: str) -> Status:
+        """The session's status. It also tries again to revoke a finished session's URL key."""
         if (session := self.get(session_id)).status in FINISHED and session.key_id:
             self.revoke_key(session)
             session = self.store.read(session.id)
@@ -281,6 +282,7 @@ class Service(ABC):
         return session
 
     def _status(self, session: SessionRecord) -> Status:
+        """Turn a record into the status object that users see."""
         plan, best = session.plan or {}, session.results.get("best_prompt") or {}
         detail, hint = session.detail, session.hint
         if session.status == "pending" and not detail and not session.hosted:

@@ -41,10 +41,12 @@ class Session:
     def summary(self) -> Json:
         """The id, the status as it is stored, and the address of the session's HTTP API."""
         own = self._own
-        status = own.get(self._id).status if self._record() else self.status()["status"]
-        own_url = own.deployment.url if isinstance(own, DeploymentService) else None
-        api_url = self._hosted_url() or own_url or machine.api_url()
-        return {"session_id": self.session_id, "status": status, "api_url": api_url}
+        record = own.get(self._id)
+        if record.hosted:
+            api_url = record.hosted.api_url
+        else:
+            api_url = own.deployment.url if isinstance(own, DeploymentService) else machine.api_url()
+        return {"session_id": record.public_id, "status": record.status, "api_url": api_url}
 
     def status(self) -> Status:
         return self._service().status(self.session_id)
@@ -104,20 +106,18 @@ class Session:
 
     @property
     def _own(self) -> MachineService:
+        """The service that stores our record of the session, even if the hosted service runs it."""
         return machine.service_of(self._id)
 
     def _record(self) -> SessionRecord | None:
         """Our record of the session. None for one that only the hosted service knows."""
         return self._own.store.find(self._id)
 
-    def _hosted_url(self) -> str | None:
-        if record := self._record():
-            return record.hosted.api_url if record.hosted else None
-        return configured_url()
-
     def _service(self) -> MachineService | HostedService:
         """The service that runs the session, and so knows its status."""
-        api_url = self._hosted_url()
+        if record := self._record():
+            return HostedService(self._own, record.hosted.api_url) if record.hosted else self._own
+        api_url = configured_url()
         return HostedService(self._own, api_url) if api_url else self._own
 
 

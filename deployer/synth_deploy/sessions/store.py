@@ -99,6 +99,7 @@ class SessionStore:
             return self.set_in_index(names if is_taken else names | {"latest": session.id})
 
     def set_in_index(self, values: Json) -> None:
+        """Set these keys of the index, and save it."""
         self.index.change(lambda now: None if now | values == now else values)
         self.index.save()
 
@@ -125,7 +126,7 @@ class SessionStore:
         return session
 
     def save_record(self, session_id: str) -> None:
-        """Make the record and the events last as long as the store does."""
+        """Save the record and the events as a document, which outlasts the log."""
         self._state(session_id).save()
 
     def status(self, session_id: str) -> tuple[State, int]:
@@ -188,7 +189,7 @@ class SessionStore:
             yield is_taken
         finally:
             if is_taken:
-                release(lease)
+                release_lease(lease)
 
     def runner_lease(self, session_id: str, seconds: float = LEASE_SECONDS) -> Lease:
         """The lease that makes its holder the session's only runner."""
@@ -196,7 +197,7 @@ class SessionStore:
 
     def has_runner(self, session: SessionRecord) -> bool:
         """Whether a runner holds the session's lease, or was asked for so lately that it may yet take it."""
-        holder = self.runner(session.id)
+        holder = self.runner_holder(session.id)
         if holder and not holder.is_expired:
             return True
         asked_at = max(session.started_at, holder.at + holder.seconds if holder else 0)
@@ -204,16 +205,16 @@ class SessionStore:
 
     def clear_dead_runner(self, session_id: str) -> None:
         """Save the journal of a runner that is known to be dead, and free its lease for the next one."""
-        if (dead := self.runner(session_id)) is None:
+        if (dead := self.runner_holder(session_id)) is None:
             return
         lease = self.runner_lease(session_id)
         if retry(lambda: lease.try_acquire(lambda holder: holder.id == dead.id)):
             try:
                 self.open_journal(session_id).save()
             finally:
-                release(lease)
+                release_lease(lease)
 
-    def runner(self, session_id: str) -> Holder | None:
+    def runner_holder(self, session_id: str) -> Holder | None:
         """Who holds the session's lease, or held it last without giving it up."""
         return retry(lambda: read_holder(self.stores.log, _runner_key(session_id)))
 
@@ -231,13 +232,13 @@ class SessionStore:
 
 
 def detached(session: SessionRecord) -> SessionRecord:
-    """The record for a copy in another store. It has no URL key, and no deployment to start in."""
+    """Strip a record of its URL key and its deployment's URL, for a copy in another store."""
     request = session.request.model_copy(update={"container_url": masked(session.request.container_url)})
     link = session.link and replace(session.link, url=None)
     return replace(session, request=request, link=link, key_id=None, keyed_url=None)
 
 
-def release(lease: Lease) -> None:
+def release_lease(lease: Lease) -> None:
     """Give a lease up. If the store refuses, the lease expires by itself."""
     with suppress(StorageError):
         retry(lease.release)

@@ -18,7 +18,7 @@ _MINIBATCH_ROWS = 4
 
 def run_config(session: SessionRecord, plan: Plan, at_once: int | None) -> str:
     """Write the session as a gepa.toml. The proposer is left out, so the service chooses it."""
-    if lacking := _beyond_a_run(session, plan):
+    if lacking := _unsupported_feature(session, plan):
         raise SessionError(
             f"The hosted service cannot {lacking}.",
             hint=f"Our own optimizer can: SYNTH_API_KEY= {session.resume_command}",
@@ -62,7 +62,7 @@ def run_config(session: SessionRecord, plan: Plan, at_once: int | None) -> str:
     )
 
 
-def _beyond_a_run(session: SessionRecord, plan: Plan) -> str | None:
+def _unsupported_feature(session: SessionRecord, plan: Plan) -> str | None:
     """What the session asks for that a run cannot do, in words that follow "cannot"."""
     request = session.request
     if request.algorithm != "gepa":

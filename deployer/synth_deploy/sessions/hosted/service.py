@@ -69,29 +69,29 @@ class HostedService:
         if (session := self._own.store.find(session_id)) and not session.hosted:
             launcher = _HostedLauncher(self._own, *self._account)
             status = self._own.start(session.id, RunnerChoice(launcher))
-            return self._note(launcher.answer) if launcher.answer else status
-        return self._note(self._api(session_id).set_state(session_id, "running"))
+            return self._store_status(launcher.answer) if launcher.answer else status
+        return self._store_status(self._api(session_id).set_state(session_id, "running"))
 
     def status(self, session_id: str) -> Status:
-        return self._note(self._api(session_id).status(session_id))
+        return self._store_status(self._api(session_id).status(session_id))
 
     def pause(self, session_id: str) -> Status:
-        return self._note(self._api(session_id).set_state(session_id, "paused"))
+        return self._store_status(self._api(session_id).set_state(session_id, "paused"))
 
     def cancel(self, session_id: str) -> Status:
         try:
-            return self._note(self._api(session_id).set_state(session_id, "cancelled"))
+            return self._store_status(self._api(session_id).set_state(session_id, "cancelled"))
         except SessionError as error:
             if not ((session := self._own.store.find(session_id)) and session.key_id):
                 raise
             # The published API has no way to cancel. Without its key, the session can run no rollout.
-            status = self._note({"session_id": session_id, "status": "cancelled"})
+            status = self._store_status({"session_id": session_id, "status": "cancelled"})
             return {**status, "detail": f"Its URL key is revoked, but the service did not confirm: {error}"}
 
     def results(self, session_id: str) -> Results:
         results = self._api(session_id).results(session_id)
         if "status" in results:
-            self._note({"session_id": session_id, "status": results["status"]})
+            self._store_status({"session_id": session_id, "status": results["status"]})
         return results
 
     def stream(self, session_id: str, *, through_pauses: bool) -> Iterator[Event]:
@@ -101,7 +101,7 @@ class HostedService:
     def _api(self, session_id: str) -> SessionsClient | RunsClient:
         return _client_that_knows(*self._account, session_id)
 
-    def _note(self, status: Status) -> Status:
+    def _store_status(self, status: Status) -> Status:
         """Store the status that the hosted service gave. If the session has finished, revoke its key."""
         # There, pending means queued: it will spend without being asked again.
         state: State = "running" if status["status"] == "pending" else status["status"]
@@ -138,7 +138,7 @@ class _HostedLauncher:
 
     def _create(self, session: SessionRecord) -> Status:
         """Create it on the published API if the service still has that, and otherwise as a run."""
-        sessions, refusal = _sessions(self._api_url, self._key), _beyond_the_published_api(session.request)
+        sessions, refusal = _sessions(self._api_url, self._key), _unsupported_setting(session.request)
         if not refusal:
             with suppress(NotThereError):
                 return sessions.create(session.request.hosted_fields(session.url))
@@ -163,7 +163,7 @@ def _client_that_knows(api_url: str, key: str, session_id: str) -> SessionsClien
     return _sessions(api_url, key)
 
 
-def _beyond_the_published_api(request: SessionRequest) -> SessionError | None:
+def _unsupported_setting(request: SessionRequest) -> SessionError | None:
     """The refusal for a setting that the published API would ignore, if the request has one."""
     for field, (lacking, flag) in _NOT_IN_THE_API.items():
         if getattr(request, field):
