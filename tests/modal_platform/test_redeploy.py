@@ -50,6 +50,16 @@ def test_a_code_edit_is_one_small_upload_to_the_running_containers(account, task
     assert (seen["edition"], int(seen["output"].split()[0])) == ("edited", len(DATA))
 
 
+def test_a_worker_does_not_download_unchanged_data_again(account, task, deploy):
+    one_worker = ("--concurrency", 4)
+    deploy(*one_worker).rollout()
+    edit(task, "same data")
+    before = account.stand_in.counts["downloaded_bytes"]
+    seen = deploy(*one_worker).rollout(run=["wc", "-c", "data/table.bin"])["seen"]
+    assert (seen["edition"], int(seen["output"].split()[0])) == ("same data", len(DATA))
+    assert 0 < account.stand_in.counts["downloaded_bytes"] - before < len(DATA)
+
+
 def test_a_new_environment_runs_beside_the_old_which_a_rollback_returns_to(account, deploy, tmp_path):
     old = deploy("--secret", "KEY", env={"KEY": "the-old-value"})
     journal, gate = tmp_path / "journal", tmp_path / "gate"

@@ -24,9 +24,9 @@ class StandIn:
         self._cloud, self._loop = cloud, loop
         self.options = cloud.options
         self.counts = cloud.counts
-        """How often each RPC was called, and `throttled`, `redirected`, `uploaded_bytes`, `containers`.
+        """How often each RPC was called, and `throttled`, `redirected`, `containers` and bytes moved.
 
-        `deployer` counts the RPCs that came from no container.
+        Those are `uploaded_bytes` and `downloaded_bytes`. `deployer` counts the RPCs from no container.
         """
         self.env = {
             "MODAL_SERVER_URL": self._do(cloud.start),

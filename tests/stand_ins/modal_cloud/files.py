@@ -38,7 +38,9 @@ class Files:
             return web.Response(headers={"ETag": f'"{hashlib.md5(data).hexdigest()}"'})
         with path.open("rb") as file:
             file.seek(int(request.query.get("start", 0)))
-            return web.Response(body=file.read(int(request.query.get("length", -1))))
+            body = file.read(int(request.query.get("length", -1)))
+        self.cloud.counts["downloaded_bytes"] += len(body)
+        return web.Response(body=body)
 
     def BlobCreate(self, request, container):
         blob_id = self.cloud.new_id("bl")

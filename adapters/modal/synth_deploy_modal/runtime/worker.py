@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -45,6 +46,8 @@ class _TaskLoader:
     def __init__(self, documents: VolumeStore) -> None:
         self._documents = documents
         self._revisions: dict[str, Revision] = {}
+        self._downloads = Path(tempfile.mkdtemp(prefix="archives-"))
+        """The archives of the revision that was opened last. An edit can reuse the one with its data."""
         self.archives: Mapping[str, bytes] = {}
         """The latest deploy's archives by path, which arrive here before they are on the Volume."""
 
@@ -57,8 +60,11 @@ class _TaskLoader:
         """Unpack a revision's files into a new folder, and say how to start its task."""
         revision = self._revisions[revision_id]
         files = Path(tempfile.mkdtemp(prefix="files-"))
+        paths = Location(**revision.placement).archives.split()
+        for old in {*self._downloads.iterdir()} - {self._downloads / Path(path).name for path in paths}:
+            old.unlink()
         try:
-            fetches = (self._fetch(path, files) for path in Location(**revision.placement).archives.split())
+            fetches = (self._fetch(path, files) for path in paths)
             for failure in filter(None, await asyncio.gather(*fetches, return_exceptions=True)):
                 raise failure
         except BaseException:
@@ -75,12 +81,16 @@ class _TaskLoader:
 
     async def _fetch(self, path: str, folder: Path) -> None:
         """Unpack an archive into the folder, downloading it from the Volume if need be."""
-        with tempfile.TemporaryFile() as archive:
-            if path in self.archives:
-                archive.write(self.archives[path])
-            else:
-                async for block in self._documents.volume.handle.read_file.aio(path):
-                    archive.write(block)
+        if not (local := self._downloads / Path(path).name).exists():
+            with tempfile.NamedTemporaryFile() as download:
+                if path in self.archives:
+                    download.write(self.archives[path])
+                else:
+                    async for block in self._documents.volume.handle.read_file.aio(path):
+                        download.write(block)
+                with suppress(FileExistsError):  # Another revision has fetched it meanwhile.
+                    os.link(download.name, local)
+        with local.open("rb") as archive:
             await asyncio.to_thread(unzip, archive, folder)
 
 
