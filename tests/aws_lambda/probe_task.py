@@ -5,19 +5,18 @@ import subprocess
 import time
 from pathlib import Path
 
-import fastapi
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import JSONResponse, Response
 
 VERSION = "first"
-app = fastapi.FastAPI()
 
 
-@app.get("/program")
-def program():
-    return {"seed_candidate": {"system": "Answer."}}
+async def rollout(call):
+    return JSONResponse(await run_in_threadpool(obey, await call.json()))
 
 
-@app.post("/rollout")
-def rollout(request: dict):
+def obey(request):
     started = time.time()
     if marker := request.get("touch"):
         Path(marker).open("a").close()  # Appending does not take the worker's turn.
@@ -37,8 +36,13 @@ def rollout(request: dict):
     }
 
 
-@app.post("/repeat/{name:path}")
-async def repeat(request: fastapi.Request, times: int = 1, sleep: float = 0):
-    time.sleep(sleep)
-    headers = {"x-target": request.scope["raw_path"].decode()}
-    return fastapi.Response(await request.body() * times, media_type="image/png", headers=headers)
+async def repeat(call):
+    time.sleep(float(call.query_params.get("sleep", 0)))
+    content = await call.body() * int(call.query_params.get("times", 1))
+    return Response(content, media_type="image/png", headers={"x-target": call.scope["raw_path"].decode()})
+
+
+app = Starlette()
+app.add_route("/program", lambda _: JSONResponse({"seed_candidate": {"system": "Answer."}}))
+app.add_route("/rollout", rollout, ["POST"])
+app.add_route("/repeat/{name:path}", repeat, ["POST"])

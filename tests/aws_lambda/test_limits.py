@@ -15,8 +15,8 @@ from tests.support.harness import COMMAND, eventually, write_files
 pytestmark = ON_THE_STAND_IN
 
 ROWS = """
-app.get("/dataset")(lambda: {"splits": {"train": 1, "test": 1}})
-app.post("/dataset/rows")(lambda: {"rows": [{"seed": 0}]})
+app.add_route("/dataset", lambda _: JSONResponse({"splits": {"train": 1, "test": 1}}))
+app.add_route("/dataset/rows", lambda _: JSONResponse({"rows": [{"seed": 0}]}), ["POST"])
 """
 ASK_AWS = """
 import json, botocore.session
@@ -35,7 +35,10 @@ print(json.dumps([
 
 @pytest.fixture(scope="module")
 def deployed(account, tmp_path_factory):
-    files = {"requirements.txt": "fastapi\nbotocore\n", "ask.py": "import sys; TABLE = sys.argv[1]" + ASK_AWS}
+    files = {
+        "requirements.txt": "starlette\nbotocore\n",
+        "ask.py": "import sys; TABLE = sys.argv[1]" + ASK_AWS,
+    }
     task = project(tmp_path_factory.mktemp("task"), **files)
     return account.deploy(task, "--policy", "AmazonS3ReadOnlyAccess")
 
@@ -194,7 +197,7 @@ def heavy_wheel(folder, parts):
         wheel.writestr("heavy-1.dist-info/entry_points.txt", "[console_scripts]\nheavy = heavy:main\n")
         record = [f"{each.filename},,{each.file_size}\n" for each in wheel.infolist()]
         wheel.writestr("heavy-1.dist-info/RECORD", "".join(record))
-    return project(folder / "task", **{"requirements.txt": "fastapi\n../heavy-1-py3-none-any.whl\n"})
+    return project(folder / "task", **{"requirements.txt": "starlette\n../heavy-1-py3-none-any.whl\n"})
 
 
 def test_packages_past_the_size_of_a_layer_are_unpacked_from_s3(site, tmp_path):
@@ -240,4 +243,4 @@ def test_too_much_is_refused_with_the_largest_named(site, tmp_path):
     )
     assert refused.returncode == 3
     assert max(each.stat().st_size for each in home.rglob("*")) < 2**30  # It was not copied first.
-    assert re.search(r"limit is 6,144 MiB.*6,144 MiB weights.bin.*pydantic", " ".join(refused.stderr.split()))
+    assert re.search(r"limit is 6,144 MiB.*6,144 MiB weights.bin.*anyio", " ".join(refused.stderr.split()))

@@ -28,21 +28,21 @@ def test_two_invocations_carry_thirty_two_rollouts_at_once(site, tmp_path):
     started = [tmp_path / f"started-{index}" for index in range(32)]
     ids = [deployed.submit(touch=str(path), until=str(tmp_path / "go")) for path in started]
     eventually(lambda: all(path.exists() for path in started))
-    site.stand_in.invocations()
+    all_running_at, ended = time.time(), []
     (tmp_path / "go").touch()
     assert {deployed.wait(each)["status"] for each in ids} == {"completed"}
 
-    ended = []
-
-    def workers():
-        ended.extend(
-            each
-            for each in site.stand_in.invocations()
-            if each["function"].startswith(f"synth-deploy-{deployed.name}_w")
+    def carriers():
+        """Not an invocation that came later, for a ticket that a poll had queued again."""
+        ended.extend(site.stand_in.invocations())
+        return sum(
+            each["function"].startswith(f"synth-deploy-{deployed.name}_w")
+            and each["started"] < all_running_at < each["started"] + each["seconds"]
+            for each in ended
         )
-        return len(ended)
 
-    assert eventually(lambda: workers() >= 2 and workers()) == 2
+    eventually(lambda: carriers() >= 2)
+    assert carriers() == 2
 
 
 @pytest.mark.parametrize("concurrency", [1, 3, 4])
@@ -75,9 +75,10 @@ def test_a_redeploy_leaves_a_worker_the_descriptors_for_all_its_slots(site, tmp_
 
 def test_a_lost_workers_rollout_comes_back_with_nobody_polling(site, tmp_path):
     deployed, started = site.deploy(project(tmp_path / "task")), tmp_path / "started"
+    site.stand_in.calls()
     rollout_id = deployed.submit(touch=str(started), until=str(tmp_path / "go"))
     eventually(started.exists)
-    time.sleep(1)
+    eventually(lambda: "sqs:ChangeMessageVisibility" in site.stand_in.calls()["function"])
     assert site.stand_in.kill_workers()
     started.unlink()
     eventually(started.exists)
@@ -86,7 +87,7 @@ def test_a_lost_workers_rollout_comes_back_with_nobody_polling(site, tmp_path):
 
 
 def test_a_quota_of_ten_carries_the_clients_that_it_names_and_one_more(account, tmp_path):
-    with stand_in("lambda", tmp_path / "aws", account_concurrency=10) as aws:
+    with stand_in("lambda", tmp_path / "aws", account_concurrency=10, quick_starts=True) as aws:
         site = Site("lambda", tmp_path / "home", aws)
         deployed = site.deploy(project(tmp_path / "task"))
         report = site.run("doctor", "--on", "lambda").stdout

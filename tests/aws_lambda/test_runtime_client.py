@@ -27,8 +27,9 @@ pytestmark = ON_THE_STAND_IN
 NOBODY = 65534
 NOT_ROOT = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.getuid() == 0 else {}
 WRITES_EVERYWHERE = """
+import starlette
 if os.environ.get("WRITE"):
-    for folder in (Path.cwd(), Path.home() / ".cache", Path(fastapi.__file__).parent):
+    for folder in (Path.cwd(), Path.home() / ".cache", Path(starlette.__file__).parent):
         folder.mkdir(exist_ok=True)
         (folder / "written").write_text("yes")
 """
@@ -111,7 +112,7 @@ def machine():
         for library in python.parents[1].glob("lib/lib*.so*"):
             shutil.copy(library, root / "python/lib", follow_symlinks=False)
         shutil.copytree(
-            tool_python("awslambdaric", "3.12").parents[1] / "lib/python3.12/site-packages", root / "runtime"
+            tool_python("3.12", "awslambdaric").parents[1] / "lib/python3.12/site-packages", root / "runtime"
         )
         (root / "tmp").mkdir()
         (root / "tmp").chmod(0o1777)
@@ -174,10 +175,10 @@ def rollout_on(machine, deployed, request, launcher=()):
 def test_a_task_that_writes_everywhere_runs_on_a_read_only_bundle(site, machine, tmp_path, capfd):
     write_files(tmp_path, {"task.py": TASK + WRITES_EVERYWHERE})
     deployed = site.deploy(tmp_path / "task.py", "--env", "WRITE=1", "--attempts", 1)
-    packaged = "$(python -c 'import fastapi; print(*fastapi.__path__)')"
+    packaged = "$(python -c 'import starlette; print(*starlette.__path__)')"
     result = rollout_on(machine, deployed, {"run": f"id -u; cat written ~/.cache/written {packaged}/written"})
     assert result["output"].split() == [str(os.getuid() or NOBODY), "yesyesyes"]
-    assert not (machine / "opt/packages/fastapi/written").exists()
+    assert not (machine / "opt/packages/starlette/written").exists()
     logs = "".join(capfd.readouterr())
     assert "[one]" in logs and "a-url-key" not in logs
 
@@ -189,7 +190,7 @@ if os.environ.get("WRITE"):
     Path(sys.prefix, "share/judge/cache").write_text("yes")
 """
     judge = wheel(tmp_path, "judge", files={"judge-1.0.data/data/share/judge/template.txt": "as shipped"})
-    write_files(tmp_path / "task", {"task.py": TASK + writes, "requirements.txt": f"fastapi\n{judge}"})
+    write_files(tmp_path / "task", {"task.py": TASK + writes, "requirements.txt": f"starlette\n{judge}"})
     deployed = site.deploy(tmp_path / "task/task.py", "--env", "WRITE=1", "--attempts", 1)
     result = rollout_on(machine, deployed, {"run": "cat $VIRTUAL_ENV/share/judge/*"})
     assert result["output"] == "yesas shipped"

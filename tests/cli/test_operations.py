@@ -136,11 +136,8 @@ def test_logs_follow_and_show_no_key_or_escape(account, probe):
     url = probe.ask("token", "--url")["url"]
     with running(account, "logs", probe.deployed.name, "--on", account.platform, "--follow") as command:
         command.expect("from the good one")
-        line = f"\x1b[31mGET {url}/program \x1b[2J[bold] done"
-        # Lambda's stand-in can hold an invocation's last lines back until the next one.
-        eventually(
-            lambda: "[bold] done" in command.text or not probe.deployed.rollout(metadata={"print": line})
-        )
+        probe.deployed.rollout(metadata={"print": f"\x1b[31mGET {url}/program \x1b[2J[bold] done"})
+        command.expect("[bold] done")
     assert "/k/***/program" in command.text
     assert url.rpartition("/")[2] not in command.text and "\x1b" not in command.text
 

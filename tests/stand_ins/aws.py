@@ -21,7 +21,7 @@ from tests.support.harness import ROOT, TRUST, unused_port
 from tests.support.pins import pinned_by
 from tests.support.tools import find_python, installed_python, tool_dir
 
-MINISTACK = "ministack==1.5.33"
+MINISTACK = ("ministack==1.5.33", "uvicorn", "uvloop", "httptools")
 REGION = "us-east-1"
 DESCRIPTORS = 1024
 # The mounts are private to this one process and its children. A folder follows, and then a command.
@@ -122,7 +122,7 @@ def running(folder, account_concurrency=1000, quick_starts=False, unpacked=None)
     """
     folder = Path(folder).absolute()
     (folder / "tmp").mkdir(parents=True, exist_ok=True)
-    python = tool_python(MINISTACK, sysconfig.get_python_version())
+    python = tool_python(sysconfig.get_python_version(), *MINISTACK)
     aws = Aws(port := unused_port())
     # Functions inherit all of this, so none of it comes from the caller's environment.
     env = aws.env | {
@@ -164,9 +164,9 @@ def running(folder, account_concurrency=1000, quick_starts=False, unpacked=None)
         server.communicate()
 
 
-def tool_python(requirement, version):
-    """The interpreter of a cached environment that holds only this requirement."""
-    home = tool_dir(f"{requirement.replace('==', '-')}-{version}")
+def tool_python(version, *requirements):
+    """The interpreter of a cached environment that holds only these requirements."""
+    home = tool_dir("-".join([*requirements, version]).replace("==", "-"))
     python = home / "venv/bin/python"
     with FileLock(home / "lock"):
         if not (home / "ready").exists():
@@ -174,7 +174,7 @@ def tool_python(requirement, version):
             subprocess.run(
                 [*uv, "venv", "--clear", "--python", find_python(version), home / "venv"], check=True
             )
-            install = [*uv, "pip", "install", "--compile", "--python", python, requirement]
+            install = [*uv, "pip", "install", "--compile", "--python", python, *requirements]
             subprocess.run(install, env=os.environ | pinned_by("aws-tools"), check=True)
             (home / "ready").touch()
     return python

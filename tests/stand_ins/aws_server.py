@@ -15,12 +15,14 @@ import math
 import os
 import random
 import re
+import resource
 import signal
 import sys
 import threading
 import time
 import types
 
+import uvicorn
 from ministack import app as ministack
 from ministack.core import iam_actions, iam_evaluator, lambda_runtime
 from ministack.core.responses import error_response_json, json_response
@@ -61,12 +63,6 @@ def role_of(config):
 
 def from_function(headers):
     return "Credential=ASIA" in headers.get("authorization", "")
-
-
-@around(lambda_runtime.Worker, "_drain_stderr_bounded")
-def wait_only_for_a_workers_output(original, worker):
-    """Lines that come after this wait are logged only with the instance's next invocation."""
-    return original(worker, first_line_wait=0.05 if role_of(worker.config) == "worker" else 0.002)
 
 
 @around(lambda_svc, "acquire_worker")
@@ -131,20 +127,42 @@ def limit_and_time(original, function, event):
     return refusal if too_large(result.get("body")) else result
 
 
+def log_group_of(config):
+    """None if it does not exist. AWS makes no log group, since the roles may not."""
+    name = config["LoggingConfig"]["LogGroup"]
+    return lambda_svc._run_with_function_config_scope(config, cloudwatch_logs._log_groups.get, name)
+
+
+def log_each_line_as_it_comes(worker):
+    """ministack would log an invocation's output at its end, and hold late lines until the next one."""
+    process = worker._proc
+    new = {"events": [], "firstEventTimestamp": None, "lastEventTimestamp": None}
+    for line in (line.rstrip("\n") for line in process.stderr):
+        worker._stderr_queue.put(line)  # For the message of an instance that fails to start
+        if (group := log_group_of(worker.config)) is not None:
+            now = int(time.time() * 1000)
+            stream = group["streams"].setdefault(f"instance-{process.pid}", new | {"creationTime": now})
+            event = {"timestamp": now, "message": line, "ingestionTime": now}
+            cloudwatch_logs._append_log_events(stream, [event])
+
+
+lambda_runtime.Worker._read_stderr = log_each_line_as_it_comes
+lambda_runtime.Worker._drain_stderr_bounded = lambda_runtime.Worker._drain_stderr
+
+
 @around(lambda_svc, "_emit_lambda_logs")
-def log_as_configured(original, function, request_id, text, *args, **options):
-    """AWS makes no log group, since the roles may not. At level WARN it omits its own routine lines."""
-    logging = (function.get("config") or function)["LoggingConfig"]
-    if (group := cloudwatch_logs._log_groups.get(logging["LogGroup"])) is None:
-        return
-    if (logging.get("LogFormat"), logging.get("SystemLogLevel")) != ("JSON", "WARN"):
-        original(function, request_id, text, *args, **options)
-    elif text:
-        now = int(time.time() * 1000)
-        new = {"events": [], "creationTime": now, "firstEventTimestamp": None, "lastEventTimestamp": None}
-        stream = group["streams"].setdefault(request_id, new)
-        events = [{"timestamp": now, "message": line, "ingestionTime": now} for line in text.splitlines()]
-        cloudwatch_logs._append_log_events(stream, events)
+def log_routine_lines(original, function, request_id, _output, *args, **options):
+    """At level WARN, AWS omits them."""
+    logging = (config := function.get("config") or function)["LoggingConfig"]
+    if log_group_of(config) and (logging.get("LogFormat"), logging.get("SystemLogLevel")) != ("JSON", "WARN"):
+        original(function, request_id, "", *args, **options)
+
+
+@around(iam_evaluator, "parse_policy_document")
+def parse_each_policy_once(original, document, parsed={}):  # noqa: B006
+    if (text := document if isinstance(document, str) else json.dumps(document)) not in parsed:
+        parsed[text] = original(document)
+    return parsed[text]
 
 
 @around(iam_actions, "extract_iam_action")
@@ -354,7 +372,8 @@ async def serve(original, scope, receive, send):
         await send({"type": "http.response.start", "status": 200, "headers": []})
         await send({"type": "http.response.body", "body": json.dumps(answer).encode()})
         return
-    await asyncio.sleep(network.latency)
+    if network.latency:
+        await asyncio.sleep(network.latency)
     if path.startswith("/_aws/lambda-url/"):
         target = b"/" + b"".join(scope["raw_path"].split(b"/", 4)[4:]) + b"?" + scope["query_string"]
         scope = scope | {"headers": [*scope["headers"], (RAW_TARGET.encode(), target)]}
@@ -379,7 +398,19 @@ def end_with_parent():
 
 
 threading.Thread(target=end_with_parent, daemon=True).start()
-ministack.app = functools.partial(serve, ministack.app)
-del sys.argv[1:]
 gc.set_threshold(100_000)  # It keeps much, and drops little that is in a cycle.
-ministack.main()
+resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+# ministack's own server reads and writes HTTP in Python, which is half the cost of a call.
+uvicorn.run(
+    functools.partial(serve, ministack.app),
+    port=int(os.environ["GATEWAY_PORT"]),
+    interface="asgi3",
+    http="httptools",
+    loop="uvloop",
+    ws="none",
+    log_level="warning",
+    timeout_keep_alive=75,
+    proxy_headers=False,
+    server_header=False,
+    date_header=False,
+)
