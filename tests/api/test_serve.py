@@ -56,7 +56,7 @@ def run_script(site, folder, source, *arguments, env=None, fresh=False):
     write_files(folder, FILES | {"script.py": source})
     env = {"ONLY_HERE": "1"} | (env or {})
     return site.run_script(
-        folder / "script.py", *arguments, imports=["synth_containers"], env=env, fresh=fresh
+        folder / "script.py", *arguments, imports=["synth_containers", "pydantic.v1"], env=env, fresh=fresh
     )
 
 

@@ -19,6 +19,6 @@ def words(account, tmp_path_factory):
     ],
 )
 def test_gepa_raises_the_reward_of_a_stock_container(words, tmp_path, mode):
-    best = optimize(words.url, words.token, tmp_path, mode=mode)
+    best = optimize(words.url, words.token, tmp_path, rows=4, workers=4, mode=mode)
     assert set(best["payload"]["system"].split()) >= {"north", "east", "south", "west"}
     assert (best["train_reward"], best["heldout_reward"]) == (1, 1)

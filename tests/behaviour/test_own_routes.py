@@ -102,11 +102,13 @@ def timeless(reply):
 
 
 def test_eight_rollouts_at_once_are_read_as_under_uvicorn(storied, uvicorn, gate):
-    def run(http, body):
+    def prepare(http, body):
         prepared = http.post("/rollouts/prepare", json=body)
         waiting = [http.get(f"/rollouts/{body['rollout_id']}{tail}") for tail in ("", "/events")]
-        assert http.post("/rollouts", json=body).json()["status"] == "completed"
         return [timeless(reply) for reply in (prepared, *waiting)]
+
+    def run(http, body):
+        return http.post("/rollouts", json=body).json()["status"]
 
     def read(http, rollout_id):
         found = {path: timeless(http.get(path.replace("ID", rollout_id))) for path in READS}
@@ -114,8 +116,13 @@ def test_eight_rollouts_at_once_are_read_as_under_uvicorn(storied, uvicorn, gate
         return found | {"scored": timeless(http.get("/reward", params={"rollout_id": rollout_id}))}
 
     gate.company, bodies = 8, [request(gate, steps=1) for _ in range(8)]
+    # On a cloud, each call that overlaps another may start a worker, which imports the task.
+    with ThreadPoolExecutor(8 if storied.site.platform == "local" else 2) as pool:
+        prepared = list(pool.map(prepare, [storied.http] * 8, bodies))
+    assert prepared == [prepare(uvicorn, body) for body in bodies]
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(run, [storied.http] * 8, bodies)) == [run(uvicorn, body) for body in bodies]
+        ends = [*pool.map(run, [storied.http] * 8, bodies), *(run(uvicorn, body) for body in bodies)]
+    assert ends == ["completed"] * 16
     assert len(gate.callers) == len(gate.passed) == 16  # None gave up waiting for the other seven.
     for body in bodies[::7]:
         ours = read(storied.http, rollout_id := body["rollout_id"])

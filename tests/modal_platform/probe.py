@@ -13,7 +13,7 @@ def write_probe(folder, files=None, dependencies=(), more=""):
         name = "probe"
         version = "1"
         requires-python = ">=3.11"
-        dependencies = {["fastapi", *dependencies]}
+        dependencies = {["starlette", *dependencies]}
         {more}
     """
     return write_files(folder, {"task.py": SOURCE, "pyproject.toml": pyproject, **(files or {})}) / "task.py"

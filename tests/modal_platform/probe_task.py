@@ -7,25 +7,18 @@ import sys
 import time
 from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse, Response
 
 EDITION = "first"
-app = FastAPI()
 print("the probe is imported")
 
 
-@app.get("/program")
-def program():
-    return {"seed_candidate": {"system": "seed"}}
-
-
-@app.post("/echo")
-async def echo(request: Request):
+async def echo(request):
     return Response(await request.body())
 
 
-@app.post("/rollout")
-async def rollout(request: Request):
+async def rollout(request):
     asked = await request.json()
     began = time.time()
     if journal := asked.get("journal"):
@@ -48,4 +41,10 @@ async def rollout(request: Request):
         seen["importable"] = [name for name in asked["look"] if importlib.util.find_spec(name)]
     if command := asked.get("run"):
         seen["output"] = subprocess.run(command, capture_output=True, text=True).stdout
-    return {"status": "completed", "reward_info": {"outcome_reward": 1.0}, "seen": seen}
+    return JSONResponse({"status": "completed", "reward_info": {"outcome_reward": 1.0}, "seen": seen})
+
+
+app = Starlette()
+app.add_route("/program", lambda _: JSONResponse({"seed_candidate": {"system": "seed"}}))
+app.add_route("/echo", echo, ["POST"])
+app.add_route("/rollout", rollout, ["POST"])

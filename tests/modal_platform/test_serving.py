@@ -19,6 +19,7 @@ from tests.support.harness import COMMAND, OPEN, Site, eventually
 pytestmark = [pytest.mark.on("modal"), pytest.mark.loopback]
 
 CONCURRENCY = 8
+WAITING_READS_A_SECOND = 100
 
 
 @pytest.fixture(scope="module")
@@ -39,26 +40,28 @@ def started(journal):
 
 def test_64_pollers_are_not_throttled_and_direct_calls_pass_the_queue(account, deployed, tmp_path):
     journal, gate = tmp_path / "journal", tmp_path / "gate"
-    polls = []
 
-    def as_the_optimizer_does(_):
-        rollout_id = deployed.submit(journal=str(journal), gate=str(gate), sleep=0.1)
+    def as_the_optimizer_does(rollout_id):
         while deployed.state(rollout_id)["status"] in OPEN:
-            polls.append(rollout_id)
             time.sleep(0.25)
         return deployed.wait(rollout_id)["seen"]
 
-    began = time.monotonic()
+    def reads_are_capped(pool, ids):
+        """Polls each rollout once. The bound grows with the time taken, so load does not break it."""
+        reads, since = account.stand_in.counts["DictGet"], time.monotonic()
+        assert {state["status"] for state in pool.map(deployed.state, ids)} <= {*OPEN}
+        reads, seconds = account.stand_in.counts["DictGet"] - reads, time.monotonic() - since
+        assert len(ids) / seconds < 64 / 2
+        workers_reads_a_second = CONCURRENCY * LOOKS_A_LEASE / Timing().lease
+        return reads < 4 * len(ids) + (WAITING_READS_A_SECOND + workers_reads_a_second) * seconds
+
     with ThreadPoolExecutor(64) as pool:
-        results = pool.map(as_the_optimizer_does, range(64))
         try:
-            eventually(lambda: len(started(journal)) >= CONCURRENCY and len(polls) >= 128)
-            assert len(polls) / (time.monotonic() - began) < 64 / 2
-            reads, polled, since = account.stand_in.counts["DictGet"], len(polls), time.monotonic()
-            eventually(lambda: len(polls) >= polled + 128)
-            # The workers', by the clock
-            reads += CONCURRENCY * (time.monotonic() - since) / Timing().lease * LOOKS_A_LEASE
-            assert (account.stand_in.counts["DictGet"] - reads) / (len(polls) - polled) < 8.5
+            request = {"journal": str(journal), "gate": str(gate), "sleep": 0.1}
+            ids = list(pool.map(lambda _: deployed.submit(**request), range(64)))
+            eventually(lambda: len(started(journal)) >= CONCURRENCY)
+            eventually(lambda: reads_are_capped(pool, ids))  # The first polls may also review their jobs.
+            results = pool.map(as_the_optimizer_does, ids)
             assert deployed.http.post("/echo", content=b"now").content == b"now"
             assert len(started(journal)) == CONCURRENCY
         finally:

@@ -24,7 +24,7 @@ HELPER = {
         requires = ["hatchling"]
         build-backend = "hatchling.build"
     """,
-    "helper/helper.py": "def main():\n    import fastapi\n    print('hello from', fastapi.__name__)\n",
+    "helper/helper.py": "def main():\n    import starlette\n    print('hello from', starlette.__name__)\n",
 }
 
 
@@ -43,17 +43,19 @@ def deployed(account, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(deployed):
-    result = deployed.rollout(look=["helper", "fastapi", "modal", "aiohttp", "synth_deploy_modal", "pytest"])
+    result = deployed.rollout(
+        look=["helper", "starlette", "modal", "aiohttp", "synth_deploy_modal", "pytest"]
+    )
     assert result["status"] == "completed", result["status_detail"]
     return result["seen"]
 
 
 def test_the_task_has_its_own_python_and_packages_and_no_others(seen):
-    assert (seen["python"], seen["importable"]) == ("3.11", ["helper", "fastapi"])
+    assert (seen["python"], seen["importable"]) == ("3.11", ["helper", "starlette"])
 
 
 def test_console_scripts_and_executable_files_run(deployed):
-    assert deployed.rollout(run=["greet"])["seen"]["output"] == "hello from fastapi\n"
+    assert deployed.rollout(run=["greet"])["seen"]["output"] == "hello from starlette\n"
     assert "Pygments version" in deployed.rollout(run=["pygmentize", "-V"])["seen"]["output"]
     assert deployed.rollout(run=["./run.sh"])["seen"]["output"] == "ran\n"
 

@@ -15,12 +15,12 @@ import math
 import os
 import random
 import re
-import resource
 import signal
 import sys
 import threading
 import time
 import types
+from resource import RLIMIT_NOFILE, getrlimit, setrlimit
 
 import uvicorn
 from ministack import app as ministack
@@ -399,7 +399,7 @@ def end_with_parent():
 
 threading.Thread(target=end_with_parent, daemon=True).start()
 gc.set_threshold(100_000)  # It keeps much, and drops little that is in a cycle.
-resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+setrlimit(RLIMIT_NOFILE, [getrlimit(RLIMIT_NOFILE)[1]] * 2)
 # ministack's own server reads and writes HTTP in Python, which is half the cost of a call.
 uvicorn.run(
     functools.partial(serve, ministack.app),
