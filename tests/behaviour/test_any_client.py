@@ -5,6 +5,7 @@ import shutil
 import socket
 import textwrap
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -37,6 +38,26 @@ READS_A_KEY = """
     def rollout():
         subprocess.run(["true"], env=dict(os.environ) | os.environ.copy())
         return {{"reward": len(os.environ.get("{}", ""))}}
+"""
+MIXES_CLIENTS = """
+    import asyncio, http.client, _socket
+    import fastapi, uvloop
+
+    app, left_open = fastapi.FastAPI(), []
+    HOST = {url!r}.split("/")[2]
+
+    async def connect():
+        left_open.append(await asyncio.open_connection(*HOST.split(":")))
+
+    @app.post("/rollout")
+    def rollout():
+        left_open.append(seen := http.client.HTTPConnection(HOST))
+        seen.request("POST", "/v1/chat/completions", b'{{"model": "m", "prompt": "hello"}}')
+        seen.getresponse().read()
+        uvloop.new_event_loop().run_until_complete(connect())
+        left_open.append(compiled := _socket.socket())
+        compiled.connect(("127.0.0.1", {port}))
+        return {{"reward": 1}}
 """
 
 
@@ -138,6 +159,13 @@ def test_a_call_that_cannot_connect_runs_the_rollout_again(asking, client):
         (424, "The model could not process it.", "request"),
         (429, "Request too large for gpt-4o on tokens per min (TPM): Limit 30000, Requested 31538.", "quota"),
         (413, "Request too large for model `llama` on tokens per minute (TPM): Limit 6000", "quota"),
+        (410, "This model is retired. The next has a longer maximum context length.", "request"),
+        (400, "This model is deprecated. Use one with a larger context window.", "request"),
+        (
+            400,
+            "Its maximum context length is 8192 tokens (20 in the messages, 9000 in the completion)",
+            "request",
+        ),
         (418, "Nobody has seen this before.", "request"),
         (200, "Nobody has seen this before.", "request"),
         (400, "[{'type': 'missing', 'input': {'content': 'Apply our content policy.'}}]", "request"),
@@ -170,17 +198,30 @@ def test_a_daily_quota_says_when_it_resets(asking, provider):
     assert (fault_of(result), "resets in 18 h 2 min, at " in result["status_detail"]) == ("quota", True)
 
 
-def test_a_reply_that_is_no_chat_completion_is_never_scored(asking, provider):
-    provider.faults["hello"] = [(200, {"code": 1113, "msg": "Please top up."}, {})]
-    result = ask(asking, provider)
-    assert (fault_of(result), "Please top up." in result["status_detail"]) == ("request", True)
+@pytest.mark.parametrize(
+    ("route", "reply", "fault"),
+    [
+        ("/v1/chat/completions", {"code": 1113, "msg": "Please top up."}, "request"),
+        ("/v1/messages", {"detail": "Please top up."}, "request"),
+        ("/v1beta/models/m:generateContent", "Please top up.", "request"),
+        ("/never/heard/of", {"statusCode": 402, "body": "Please top up."}, "balance"),
+    ],
+)
+def test_a_success_that_holds_no_answer_is_never_scored(asking, provider, route, reply, fault):
+    provider.faults["hello"] = [(200, reply, {})]
+    result = asking.rollout(post={"url": provider.root + route, "body": {"model": "m", "prompt": "hello"}})
+    assert (fault_of(result), "Please top up." in result["status_detail"]) == (fault, True)
 
 
 @pytest.mark.parametrize(
     "fault",
     [
         refusal(503, "The content filter is unavailable."),
+        refusal(500, "The content filter has failed."),
+        refusal(429, "Too many requests for this context window tier."),
         (200, {"choices": [{"message": {"content": "all"}, "finish_reason": "abort"}]}, {}),
+        (200, {"choices": [{"message": {"content": "all"}, "finish_reason": "network_error"}]}, {}),
+        (200, {"choices": [{"message": {"content": None}, "finish_reason": None}]}, {}),
     ],
 )
 def test_trouble_that_looks_like_an_answer_is_waited_out(asking, provider, fault):
@@ -195,6 +236,25 @@ def test_a_try_that_was_billed_and_sent_again_is_counted(asking, provider):
     assert (spent["input_tokens"], spent["output_tokens"]) == (1000 + TOKENS_IN, 500 + TOKENS_OUT)
 
 
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({"model": "gpt-5-mini"}, 25_000),
+        ({"model": "o3", "max_completion_tokens": 900}, 900),
+        ({"model": "m", "reasoning_effort": "low", "max_tokens": 900}, 900),
+        ({"model": "gpt-5.1", "reasoning_effort": "none"}, 3),
+        ({"model": "gpt-4o", "max_tokens": 900}, 3),
+    ],
+)
+def test_a_reply_without_usage_is_charged_for_reasoning_that_it_may_hide(asking, provider, options, tokens):
+    provider.edit = lambda reply: reply | {"usage": None, "model": None}
+    provider.faults["hello"] = [(200, {"error": {"code": 429}}, {})]
+    body = {"prompt": "hello", **options}
+    result = asking.rollout(post={"url": f"{provider.url}/chat/completions", "body": body})
+    (spent,) = result["synth_deploy"]["model_usage"]
+    assert spent["output_tokens"] == tokens + 1  # The refused try counts as one.
+
+
 def test_a_busy_provider_and_a_blank_reply_are_waited_out(asking, provider):
     provider.faults["hello"] = [refusal(498, "At capacity"), "blank", (200, {"choices": []}, {})]
     result = ask(asking, provider)
@@ -202,7 +262,15 @@ def test_a_busy_provider_and_a_blank_reply_are_waited_out(asking, provider):
 
 
 @pytest.mark.parametrize("client", ["urllib", "asyncio"])
-@pytest.mark.parametrize("ending", [[], [{"type": "error", "code": "server_error", "message": "Oops"}]])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        [],
+        [{"type": "error", "code": "server_error", "message": "Oops"}],
+        [{"choices": [{"index": 1, "delta": {}, "finish_reason": "stop"}]}],
+    ],
+    ids=["nothing", "an error", "another choice's"],
+)
 def test_a_stream_that_ends_unfinished_is_never_scored(asking, provider, client, ending):
     provider.faults["hello"] = [[{"choices": [{"delta": {"content": "all"}}]}, *ending]]
     result = ask(asking, provider, client=client, stream=True)
@@ -333,6 +401,24 @@ def test_a_task_that_reads_a_model_key_and_shows_no_call_is_stopped(site, tmp_pa
     evaluated = site.run("eval", allowed.name, "--seeds", 0, "--json")
     assert evaluated.returncode == 0, evaluated.stderr
     assert json.loads(evaluated.stdout)["results"][0]["dollars"] is None
+
+
+@pytest.mark.parametrize("to_the_model", [True, False], ids=["to the model", "to another server"])
+def test_a_connection_from_compiled_code_to_the_model_stops_a_trial_that_shows_calls(
+    site, provider, tmp_path, to_the_model
+):
+    with providing() as other:
+        port = urlsplit((provider if to_the_model else other).url).port
+        source = MIXES_CLIENTS.format(url=provider.url.replace("127.0.0.1", "localhost"), port=port)
+        files = {"task.py": source + ROWS, "requirements.txt": "fastapi\nuvloop"}
+        task = write_files(tmp_path, files) / "task.py"
+        if to_the_model:
+            stopped = site.run("local", task, "--no-session")
+            said = " ".join(stopped.stderr.split())
+            assert stopped.returncode == 5
+            assert f"connected to localhost:{port}" in said and "--allow-unseen-calls" in said
+        else:
+            assert reward(site.deploy(task).rollout()) == 1
 
 
 def test_a_command_that_names_a_model_key_and_shows_no_call_is_stopped(site, tmp_path):

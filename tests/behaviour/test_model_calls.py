@@ -127,7 +127,7 @@ def test_a_refused_key_is_a_fault_for_the_newer_clients_too(every_client, provid
 
 
 @pytest.mark.on("local")
-@pytest.mark.parametrize("client", ["urllib", "requests", "aiohttp", "async_openai"])
+@pytest.mark.parametrize("client", ["urllib", "requests", "requests_raw", "aiohttp", "async_openai"])
 def test_a_stream_that_breaks_off_runs_the_rollout_again(every_client, provider, client):
     provider.faults["hello"] = ["cut"]
     result = ask(every_client, provider, client=client, stream=True)

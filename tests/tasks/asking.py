@@ -98,6 +98,13 @@ def by_requests(url, body):
         return b"".join(response.iter_content(None)).decode()
 
 
+def by_requests_raw(url, body):
+    import requests
+
+    with requests.post(f"{url}/chat/completions", json=body, stream=True) as response:
+        return response.raw.read(decode_content=True).decode()
+
+
 def by_urllib3(url, body):
     import urllib3
 

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from synth_deploy.contract.json_values import Json, section
 from synth_deploy.contract.model_calls import ProviderFault
-from synth_deploy.contract.model_formats import is_finished
+from synth_deploy.contract.model_formats import is_finished, reply_of
 
 Kind = ProviderFault | Literal["prompt", "throttled", "timeout", "expired"]
 
@@ -24,22 +24,29 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
-_CONTEXT = r"context[ _](length|window|size|limit)"
+# The context's size is named in other errors too, so the message must also say that it was passed.
+_OVER_THE_CONTEXT = _any_of(
+    r"(?s)^(?=.*context[ _](length|window|size|limit))"
+    r"(?=.*(exceed|overflow|full|maximum|too (long|large)|(long|great)er than))"
+)
 _CAUSED_BY_A_PROMPT = _any_of(
     # Too long
-    _CONTEXT,
     r"(prompt|input|message|request|string)s?( is)?[ _]too[ _](long|large)|too many (input )?tokens",
     r"exceeds the maximum number of tokens|maximum (prompt|model) length|reduce the length",
     r"`inputs` (tokens|must have less)|could not finish the message because max_tokens",
-    # Filtered
-    r"content[ _-]?(filter|policy|management policy)|invalid_prompt|safety system|prohibited_content",
-    r"(input|prompt|content)[^.]{0,40}flagged|data_inspection_failed|content exists risk",
+    r"exceeded model token limit|range of input length",
     # It led the model to write a malformed tool call or malformed JSON.
     r"(tool_use|json_validate|output_parse)_failed|failed to (call a function|generate json)",
     r"pars(e|ing) tool call|invalid sequence as part of tooluse",
     # It lacks what the API requires of a message.
     r"must contain the word 'json'|content[^.]{0,30}(non-empty|non-whitespace)|non-empty content",
 )
+_FILTERED = _any_of(
+    r"content[ _-]?(filter|policy|management policy|violates)|invalid_prompt|safety system",
+    r"(input|prompt|content)[^.]{0,40}flagged|prohibited_content|data_inspection_failed|content exists risk",
+)
+_CONTEXT_SIZE = re.compile(r"context (?:length|limit|window) (?:is|of) ([0-9]+)")
+_OUTPUT_ASKED = re.compile(r"(?<=too large: )[0-9]+|[0-9]+(?= in the completion| output tokens)")
 # An error about these may name a filter or a length too, and no prompt can mend it.
 _ABOUT_THE_SETUP = _any_of(
     r"your (account|organization)|unsupported|unrecognized|unknown (parameter|name|field)|not permitted"
@@ -59,9 +66,15 @@ _STATUS_OF_NAME = {
 }
 # A validation error goes on to quote the request, whose prompt may speak of filters or balances.
 _QUOTED_REQUEST = re.compile(r"""['"]input['"]: ?[\[{'"]""")
-# These say that a model or a service is absent, whatever else they mention.
-_NEVER_THE_PROMPTS = (404, 408, 503, 504, 529)
-_BAD_ENDINGS = ("error", "failed", "abort", "timeout", "insufficient_system_resource")
+# Any other status says that a model or a service is absent, whatever else the error mentions.
+_MAY_BE_THE_PROMPTS = (400, 403, 413, 422, 424, 429, 451, 500, 502)
+_BAD_ENDING = _any_of(r"error$|fail|abort|time_?out|cancel|overload|interrupt|insufficient")
+# The routes of the providers' own APIs, and the fields of which each of their answers has one
+_STANDARD_ROUTE = re.compile(
+    r"/v[0-9]\w*/(messages|responses|interactions|embeddings)$|/chat/completions$|/v2/chat$"
+    r"|[gG]enerateContent$|/model/.+/converse$"
+)
+_ANSWER_FIELDS = {"choices", "content", "output", "candidates", "promptFeedback", "data", "steps", "usage"}
 _STATED_WAIT = re.compile(r'(?:try again in|retry in|"retryDelay":\s*") ?((?:[0-9]+(?:\.[0-9]+)?[hms]+)+)')
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _LONGEST_STATED_WAIT = 366 * 86_400
@@ -121,16 +134,22 @@ def network_error(text: str) -> ModelError:
 
 
 def reply_error(
-    status: int, headers: Mapping[str, str], body: bytes, events: list[Json], *, is_whole: bool = True
+    path: str,
+    status: int,
+    headers: Mapping[str, str],
+    body: bytes,
+    events: list[Json],
+    *,
+    is_whole: bool = True,
 ) -> ModelError | None:
-    """Classify a reply, or return None if it is an answer.
+    """Classify the reply to a call at `path`, or return None if it is an answer.
 
     `events` are the objects in the body. `is_whole` is False if the caller chose to stop reading it.
     """
     error = next(filter(None, map(_error_in, events)), {})
     if 200 <= status < 300:
         if not error:
-            return _missing_answer(headers, body, events) if is_whole else None
+            return _missing_answer(path, headers, body, events) if is_whole else None
         status = _status_within(error)
     # The body as a whole is a last resort, since it may quote the prompt.
     error = error or next(iter(events), {})
@@ -138,7 +157,8 @@ def reply_error(
     names = (error.get("code"), error.get("type"), error.get("status"), headers.get("x-amzn-errortype"))
     raw = section(error, "metadata").get("raw")  # OpenRouter passes on its provider's error here.
     said = (_QUOTED_REQUEST.split(str(each))[0] for each in (message, raw, *names) if each)
-    kind = _kind(status, " ".join(said))
+    # A web page comes from a proxy, and its "content filter" is not the model's.
+    kind = _kind(status, "" if _is_web_page(body) else " ".join(said))
     text = f"{status}: {message} {raw or ''}".strip()[:1000]
     return ModelError(kind, text, retry_after(headers) or _stated_wait(_excerpt(body)))
 
@@ -166,15 +186,26 @@ def _kind(status: int, said: str) -> Kind:
     if status == 401 or _BAD_KEY.search(said):
         return "key"
     # A rate limit speaks of too many tokens too. 498 is Groq's "at capacity".
-    if status in (429, 498) and not re.search(_CONTEXT, said):
+    if (status in (429, 498) or "ThrottlingException" in said) and not _OVER_THE_CONTEXT.search(said):
         return "throttled"
-    may_be_the_prompts = status not in _NEVER_THE_PROMPTS and not _ABOUT_THE_SETUP.search(said)
-    if may_be_the_prompts and _CAUSED_BY_A_PROMPT.search(said):
+    if _is_the_prompts(status, said):
         return "prompt"
     if status == 403:
         return "key"
     # 501 says that the provider lacks the route.
     return "outage" if status == 408 or (status >= 500 and status != 501) else "request"
+
+
+def _is_the_prompts(status: int, said: str) -> bool:
+    """Tell whether an error is one that another prompt could have avoided."""
+    if status not in _MAY_BE_THE_PROMPTS or _ABOUT_THE_SETUP.search(said):
+        return False
+    context, output = _CONTEXT_SIZE.search(said), _OUTPUT_ASKED.search(said)
+    if context and output and float(output[0]) >= float(context[1]):  # `max_tokens` leaves no room for any.
+        return False
+    if _FILTERED.search(said):
+        return status < 500  # From 500 on, the filter itself has failed.
+    return bool(_OVER_THE_CONTEXT.search(said) or _CAUSED_BY_A_PROMPT.search(said))
 
 
 def _error_in(event: Json) -> Json:
@@ -185,34 +216,54 @@ def _error_in(event: Json) -> Json:
     for part in (each for each in parts if isinstance(each, dict)):
         if error := part.get("error"):
             return error if isinstance(error, dict) else {"message": error, "code": part.get("code")}
-        ending = str(part.get("finish_reason") or part.get("status")).lower()
-        if ending in _BAD_ENDINGS:
+        ending = part.get("finish_reason") or part.get("status")
+        if isinstance(ending, str) and _BAD_ENDING.search(ending):
             return {"message": f"The reply ended with the reason {ending}.", "code": 500}
     names = (event.get(field) for field in ("type", "event", "event_type", "object"))
-    return event if any(str(name).endswith("error") for name in names) else {}
+    return event if _stated_status(event) or any(str(name).endswith("error") for name in names) else {}
+
+
+def _stated_status(error: Json) -> int | None:
+    """Return the failing HTTP status that an object holds, if it holds one."""
+    codes = (str(error.get(name)) for name in ("code", "status", "statusCode", "status_code"))
+    return next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), None)
 
 
 def _status_within(error: Json) -> int:
     """Return the status that an error inside a successful reply stands for."""
-    if re.fullmatch(r"[45][0-9][0-9]", code := str(error.get("code"))):
-        return int(code)
-    named = f"{code} {error.get('type')} {error.get('status')} {error.get('message')}"
-    return next((status for status, names in _STATUS_OF_NAME.items() if names.search(named)), 400)
+    named = " ".join(str(error.get(name)) for name in ("code", "type", "status", "message"))
+    by_name = (status for status, names in _STATUS_OF_NAME.items() if names.search(named))
+    return _stated_status(error) or next(by_name, 400)
 
 
-def _missing_answer(headers: Mapping[str, str], body: bytes, events: list[Json]) -> ModelError | None:
-    """Return an error if a successful reply is blank, is a web page, or stops before its end."""
-    content_type, start = headers.get("content-type", ""), body.lstrip()[:15].lower()
+def _missing_answer(
+    path: str, headers: Mapping[str, str], body: bytes, events: list[Json]
+) -> ModelError | None:
+    """Return an error if a successful reply stops before its end, is blank, or is something else."""
+    content_type, start = headers.get("content-type", ""), body.lstrip()[:6]
     if re.search("event-?stream|ndjson|stream\\+json", content_type) or start.startswith(
         (b"data:", b"event:")
     ):
         return None if is_finished(events) else ModelError("outage", "the stream ended before the reply did")
-    if start.startswith((b"<!doctype", b"<html")):
-        return ModelError("request", f"a web page in place of a reply: {_excerpt(body)[:200]}")
-    is_cut = start.startswith(b"{") and not events
-    if not start or is_cut or (events and not any(each.get("choices", each) for each in events)):
+    is_cut = start.startswith((b"{", b"[{")) and not events
+    if not start or is_cut or (events and all(map(_is_blank, events))):
         return ModelError("outage", "a reply with nothing in it")
+    lacks_an_answer = _STANDARD_ROUTE.search(path) and all(map(_ANSWER_FIELDS.isdisjoint, events))
+    if lacks_an_answer or _is_web_page(body):
+        return ModelError("request", f"no model's answer, but: {_excerpt(body)[:300]}")
     return None
+
+
+def _is_blank(reply: Json) -> bool:
+    """Tell whether a reply has no choices, or only ones without text, an ending or tokens."""
+    if reply.keys().isdisjoint(("choices", "candidates")) or reply.get("promptFeedback"):
+        return not reply
+    has_choices = reply.get("choices") or reply.get("candidates")
+    return not (has_choices and (reply.get("usage") or is_finished([reply]) or reply_of([reply])))
+
+
+def _is_web_page(body: bytes) -> bool:
+    return body.lstrip()[:9].lower().startswith((b"<!doctype", b"<html", b"<?xml"))
 
 
 def _stated_wait(said: str) -> float | None:

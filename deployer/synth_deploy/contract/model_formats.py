@@ -45,10 +45,22 @@ _WRITTEN_APART = ("cachecreationinputtokens", "cachewriteinputtokens")
 _ESTIMATED_BYTES_IN_A_TOKEN = 3
 _ESTIMATED_TOKENS_IN_A_FILE = 3000
 _INLINE_FILE = re.compile(r'(?:;base64,|"(?:data|bytes)": ")[\w+/=-]{1000,}')
+# These models may reason in tokens that they bill and do not show, and so may any that is asked to reason.
+_REASONING_MODEL = re.compile(
+    r"\b(o[1-9]|gpt-(?![34]|oss|image|audio)|gemini-(?!1|2\.0|embed)|grok-(?!2)|claude-[a-z]+-[5-9]|codex|muse-)"
+    r"|(?<!non-)reason|think",
+    re.IGNORECASE,
+)
+_REASONING_OPTION = re.compile(r"(enable_)?(reasoning|think(ing)?)(_?(effort|config))?", re.IGNORECASE)
+_OUTPUT_LIMIT = re.compile(r"max_?(new|output|completion)?_?tokens", re.IGNORECASE)
+# For a request that sets no limit. OpenAI advises leaving this much room for reasoning.
+_ESTIMATED_REASONING_TOKENS = 25_000
 
 _END_FIELD = re.compile(r"(finish|stop|done|completion)_?reason|done|(is_)?(finished|final)|stop", re.I)
 _END_EVENT = re.compile(r"(^|[._-])(done|stop|end|finish(ed)?|(in)?completed?)$", re.I)
-_PART_OF_A_REPLY = re.compile(r"block|part|item|text|content|step|tool|call|citation|refusal", re.I)
+_PART_OF_A_REPLY = re.compile(
+    r"block|part|item|text|content|step|tool|call|citation|refusal|audio|reason|thought", re.I
+)
 
 
 class _Part(NamedTuple):
@@ -114,12 +126,17 @@ def reply_of(events: list[Json]) -> str:
 
 def is_finished(events: list[Json]) -> bool:
     """Tell whether a stream's events include one that marks the end of the reply."""
+    has_ended: dict[str, bool] = {}  # By the number of the choice, since `n` asks for several
     for event in reversed(events):
         name = str(event.get("type") or event.get("event_type") or event.get("event"))
         if _END_EVENT.search(name) and not _PART_OF_A_REPLY.search(name):
-            return True
-        if any(value and _END_FIELD.fullmatch(field) for field, value in _fields(event, depth=3)):
-            return True
+            return name != "done" or len(events) > 1
+        for number, choice in _choices(event):
+            if any(value and _END_FIELD.fullmatch(field) for field, value in _fields(choice, depth=3)):
+                has_ended[number] = True
+            has_ended.setdefault(number, False)
+    if any(has_ended.values()):
+        return all(has_ended.values())
     last = events[-1] if events else {}
     # A prompt that Google blocks gets feedback and no candidates. Any other format ends with its usage.
     return last.keys().isdisjoint(("choices", "candidates")) and bool(
@@ -153,15 +170,26 @@ def read_usage(model: str, host: str, events: list[Json]) -> ModelUsage:
 
 
 def billed_usage(
-    model: str, host: str, request: Json, events: list[Json], *, is_whole: bool = True
+    model: str,
+    host: str,
+    request: Json,
+    events: list[Json],
+    *,
+    is_whole: bool = True,
+    is_refused: bool = False,
 ) -> ModelUsage:
-    """Return a call's usage. Tokens that the reply does not state are estimated, on the high side."""
+    """Return a call's usage. Tokens that the reply does not state are estimated, on the high side.
+
+    `is_refused` means that the provider itself ended the call with an error or a blank.
+    """
     usage = read_usage(model, host, events)
     if "stated_dollars" in usage:
         return usage
     written = 0
     if not (is_whole and usage["output_tokens"]):
         written = _estimated_output(events)
+        if not is_refused or reply_of(events):
+            written = max(written, _most_reasoning(usage.get("answered_by", model), request))
     if usage["input_tokens"] and (written <= usage["output_tokens"] or (is_whole and not reply_of(events))):
         return usage
     return usage | {
@@ -221,6 +249,21 @@ def _estimated_output(events: list[Json]) -> int:
     return max(_estimated_tokens(_INLINE_FILE.sub("", text)), len(events))
 
 
+def _most_reasoning(model: str, request: Json) -> int:
+    """Return the output tokens that a call may have used if its model reasons unseen, and otherwise 0."""
+    options = dict(_fields(request, depth=2))
+    asked = [
+        value for name, value in options.items() if _REASONING_OPTION.fullmatch(name) and value is not None
+    ]
+    is_turned_off = any(each in (False, "none", {"effort": "none"}, {"type": "disabled"}) for each in asked)
+    if is_turned_off or not (asked or _REASONING_MODEL.search(model)):
+        return 0
+    limits = (
+        value for name, value in options.items() if _OUTPUT_LIMIT.fullmatch(name) and type(value) is int
+    )
+    return max(limits, default=_ESTIMATED_REASONING_TOKENS)
+
+
 def _estimated_tokens(text: str) -> int:
     digits = sum(map(text.count, "0123456789"))
     return digits + math.ceil((len(text.encode(errors="replace")) - digits) / _ESTIMATED_BYTES_IN_A_TOKEN)
@@ -269,10 +312,15 @@ def _aws_events(body: bytes) -> Iterator[Json]:
 def _fragments(events: list[Json]) -> Iterator[tuple[str, _Part]]:
     """Yield what a reply's events hold, each with the number of the choice that it belongs to."""
     for event in events:
-        choices = event.get("choices") or event.get("candidates")
-        for position, choice in enumerate(choices if isinstance(choices, list) else [event]):
-            number = choice.get("index", position) if choices and isinstance(choice, dict) else 0
-            yield from ((str(number), each) for each in _parts(choice) if each.text or each.name)
+        for number, choice in _choices(event):
+            yield from ((number, each) for each in _parts(choice) if each.text or each.name)
+
+
+def _choices(event: Json) -> Iterator[tuple[str, Any]]:
+    """Yield an event's choices with their numbers. An event that has none is itself choice 0."""
+    choices = event.get("choices") or event.get("candidates")
+    for position, choice in enumerate(choices if isinstance(choices, list) else [event]):
+        yield str(choice.get("index", position) if choices and isinstance(choice, dict) else 0), choice
 
 
 def _parts(value: Any, number: str = "", depth: int = 0) -> Iterator[_Part]:

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from synth_deploy.contract.model_calls import ModelUsage, one_call
 from synth_deploy.contract.rollouts import OWN_MODEL
 from synth_deploy.runtime.deployment import Description
+from synth_deploy.runtime.slot.model_names import PROVIDER_URLS
 from synth_deploy.search.costs.budget import UnknownPriceError
 from synth_deploy.search.costs.prices import (
     CHARACTERS_IN_A_TOKEN,
@@ -17,7 +18,6 @@ from synth_deploy.search.costs.prices import (
 )
 from synth_deploy.search.costs.spending import dollars_text
 from synth_deploy.search.plan import Plan
-from synth_deploy.search.proposer.endpoint import PROVIDERS
 from synth_deploy.search.proposer.questions import MOST_EXAMPLE_CHARACTERS
 from synth_deploy.search.request import Model, SessionRequest
 
@@ -109,7 +109,7 @@ def _priced_as_in(trial: Sequence[ModelUsage], call: ModelUsage) -> ModelUsage:
 
 
 def _host(model: Model) -> str:
-    return urlsplit(model.base_url or PROVIDERS.get(model.provider, "")).hostname or ""
+    return urlsplit(model.base_url or PROVIDER_URLS.get(model.provider, "")).hostname or ""
 
 
 def _range(ends: Sequence[Sequence[ModelUsage]], count: int, prices: PriceList) -> str:

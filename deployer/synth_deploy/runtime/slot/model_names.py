@@ -10,17 +10,26 @@ _PROVIDERS = (
     "|llm|model"
 )
 MODEL_KEY = re.compile(rf"(\w+_)?({_PROVIDERS})(_api)?_(key|auth_token)|aws_bearer_token_bedrock", re.I)
-_MODEL_URL = re.compile(rf"({_PROVIDERS})(_api)?_(base(_url)?|url|endpoint|host)", re.I)
+MODEL_URL = re.compile(rf"({_PROVIDERS})(_api)?_(base(_url)?|url|endpoint|host)", re.I)
 PROVIDER_HOST = re.compile(
     r"(^|\.)(openai\.(azure\.)?com|ai\.azure\.com|anthropic\.com|(groq|cohere|deepseek|deepinfra)\.com"
     r"|(openrouter|cohere|mistral|x|fireworks|cerebras|perplexity)\.ai|together\.(ai|xyz))$"
     r"|(generativelanguage|aiplatform)\.googleapis\.com$|^bedrock-runtime\."
 )
+# The OpenAI-compatible endpoint of each provider that a proposer may name
+PROVIDER_URLS = {
+    "openai": "https://api.openai.com/v1",
+    "anthropic": "https://api.anthropic.com/v1",
+    "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
+    "groq": "https://api.groq.com/openai/v1",
+    "openrouter": "https://openrouter.ai/api/v1",
+    "xai": "https://api.x.ai/v1",
+}
 
 
 def is_model_host(host: str) -> bool:
     """Tell whether a host is a known provider's, or is in a variable such as `OPENAI_BASE_URL`."""
-    named = (os.environ.get(name, "") for name in os.environ if _MODEL_URL.fullmatch(name))
+    named = (os.environ.get(name, "") for name in os.environ if MODEL_URL.fullmatch(name))
     return bool(PROVIDER_HOST.search(host)) or any(host == host_of(url) for url in named)
 
 

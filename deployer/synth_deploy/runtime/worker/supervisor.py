@@ -161,6 +161,8 @@ class Supervisor:
                 run.calls.used_a_cache = True
             case "model_key":
                 self._models.keys_read.add(head["name"])
+            case "python_socket":
+                self._models.python_sockets.add(head["name"])
             case "lock":
                 with run.waiting():
                     await self.lock.take(run, head["reason"])

@@ -21,7 +21,7 @@ from synth_deploy.runtime.slot.model_names import host_of
 from synth_deploy.runtime.worker.dialects import Dialect, Send
 from synth_deploy.runtime.worker.inspection import BadAnswerError, descriptions, field_digests, trial_request
 from synth_deploy.runtime.worker.models.calls import ModelCalls
-from synth_deploy.runtime.worker.models.unseen import require_no_key_in_use
+from synth_deploy.runtime.worker.models.unseen import UnseenCalls
 from synth_deploy.runtime.worker.own_routes import RouteRecorder
 from synth_deploy.runtime.worker.pool import Pool
 from synth_deploy.runtime.worker.processes import Log, Slot
@@ -52,7 +52,7 @@ class Task:
             (secrets[name] for name in secrets.keys() - plain), map(secrets.__getitem__, plain)
         )
         self._pseudonyms = Pseudonyms(secrets, spec.doubtful_secrets)
-        self._source = workspace.source
+        self._workspace, self._source = workspace, workspace.source
         self._models = ModelCalls(self._result_mask, workspace.source.spec.transcripts)
         self.supervisor = Supervisor(workspace, machine, self._models, masked_log)
         self.pool = Pool(workspace, self.supervisor, revision, masked_log)
@@ -68,6 +68,7 @@ class Task:
         request = json.loads(body) | {"rollout_id": own_id}
         measures: Json = {"unseen_calls": True} if self._source.spec.allow_unseen_calls else {}
         run.model_host = host_of(str(section(request, "policy").get("base_url", "")))
+        unseen = UnseenCalls(self._workspace, self._models, run)
         try:
             if job.trial:
                 measures["inspection"] = found = await self._inspect(job.rollout_id)
@@ -77,12 +78,10 @@ class Task:
                 if time.time() + job.timeout > deadline:
                     raise VoidError("its worker had too little time left")
                 before = await slot.usage() if job.trial else None
-                result = await self._recorder.rollout(slot, dialect, send, job, request)
+                async with unseen.looking(slot.pid):
+                    result = await self._recorder.rollout(slot, dialect, send, job, request)
                 measures |= {"usage": await self._measure(slot, before)} if before else {}
-            if job.trial and not (
-                run.calls.usage or run.calls.used_a_cache or self._source.spec.allow_unseen_calls
-            ):
-                await asyncio.to_thread(require_no_key_in_use, self._source, self._models.keys_read, slot.pid)
+            await unseen.require_none(slot.pid)
         except BadAnswerError as error:
             return replace(Outcome.failed(str(error)), measures={"bad_answer": error.report})
         except FinalError as error:

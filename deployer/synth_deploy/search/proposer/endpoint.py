@@ -6,17 +6,9 @@ from dataclasses import dataclass, field
 from synth_deploy.common.errors import SessionError
 from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.rollouts import model_endpoints
-from synth_deploy.runtime.slot.model_names import host_of
+from synth_deploy.runtime.slot.model_names import PROVIDER_URLS, host_of
 from synth_deploy.search.request import Model, SessionRequest
 from synth_deploy.search.variables import Variables, variable
-
-PROVIDERS = {
-    "openai": "https://api.openai.com/v1",
-    "anthropic": "https://api.anthropic.com/v1",
-    "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
-    "groq": "https://api.groq.com/openai/v1",
-    "openrouter": "https://openrouter.ai/api/v1",
-}
 
 
 @dataclass(frozen=True)
@@ -55,7 +47,7 @@ def find_endpoint(request: SessionRequest, variable: Variables = variable) -> En
         if policy.base_url:
             return Endpoint(policy.base_url, model.model, variable(name), options)
 
-    url = PROVIDERS.get(model.provider)
+    url = PROVIDER_URLS.get(model.provider)
     name = name if variable(name) or not variable(_usual_variable(model)) else _usual_variable(model)
     policy_hosts = set(map(host_of, model_endpoints(request.fields()["policy"])))
     if url and variable(name) and name == key_variable(policy) and policy_hosts - {host_of(url)}:

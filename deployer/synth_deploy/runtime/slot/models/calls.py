@@ -91,7 +91,8 @@ def decoder(encoding: str | None) -> Callable[[bytes], bytes]:
 
 def error_text(error: BaseException) -> str:
     """Return an exception's class and message, from which the worker classifies it."""
-    return f"{type(error).__name__}: {error}"
+    # One that is no `Exception` is a cancel, as by the task's deadline.
+    return f"{type(error).__name__}: {error}" if isinstance(error, Exception) else "The task timed out."
 
 
 @dataclass
@@ -158,10 +159,10 @@ class RetriedCall(Call):
                     with self._trying():
                         reply = send()
                 except Exception as error:
-                    if not self._line.ask(self._failure(error)):
+                    if not self._line.ask(self._outcome(error)):
                         raise
                     continue
-                if reply.body is None or not self._line.ask(self._whole(reply), reply.body):
+                if reply.body is None or not self._line.ask(self._outcome(reply), reply.body):
                     return self._hand_over(reply)
 
     async def make_async(self, send: Callable[[], Awaitable[Reply]]) -> Any:
@@ -173,10 +174,10 @@ class RetriedCall(Call):
                     with self._trying():
                         reply = await send()
                 except Exception as error:
-                    if not await self._line.ask_async(self._failure(error)):
+                    if not await self._line.ask_async(self._outcome(error)):
                         raise
                     continue
-                if reply.body is None or not await self._line.ask_async(self._whole(reply), reply.body):
+                if reply.body is None or not await self._line.ask_async(self._outcome(reply), reply.body):
                     return self._hand_over(reply)
 
     def copy(self, chunks: Iterable[bytes], decode: Callable[[bytes], bytes] = bytes) -> Iterator[bytes]:
@@ -225,27 +226,21 @@ class RetriedCall(Call):
         except GeneratorExit:  # The task has read all that it wants.
             self.close()
             raise
-        except BaseException as error:  # One that is no `Exception` is a cancel, as by the task's deadline.
-            self.tell(error=error_text(error) if isinstance(error, Exception) else "The task timed out.")
+        except BaseException as error:
+            self.tell(error=error_text(error))
             raise
         self.tell(end=True)
 
-    def _whole(self, reply: Reply) -> dict[str, Any]:
-        return {
-            **reply_head(reply.status, reply.headers),
-            "end": True,
-            "can_retry": True,
-            "at": real_monotonic(),
-        }
-
-    def _failure(self, error: Exception) -> dict[str, Any]:
-        is_invalid = not isinstance(error, self._network_errors)
-        return {
-            "error": error_text(error),
-            "is_invalid": is_invalid,
-            "can_retry": True,
-            "at": real_monotonic(),
-        }
+    def _outcome(self, outcome: Reply | Exception) -> dict[str, Any]:
+        """Return the question that follows a try: is the call to be sent again?"""
+        if isinstance(outcome, Reply):
+            facts = reply_head(outcome.status, outcome.headers) | {"end": True}
+        else:
+            facts = {
+                "error": error_text(outcome),
+                "is_invalid": not isinstance(outcome, self._network_errors),
+            }
+        return facts | {"can_retry": True, "at": real_monotonic()}
 
     def _hand_over(self, reply: Reply) -> Any:
         if reply.body is None:

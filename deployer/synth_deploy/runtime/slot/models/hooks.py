@@ -6,8 +6,9 @@ handed over at once, and copied to the worker as the task reads it. No library n
 
 import io
 import warnings
-from collections.abc import AsyncIterator, Iterator
-from http.client import HTTPException, HTTPResponse
+from collections.abc import AsyncIterator, Iterable, Iterator
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from itertools import chain
 from typing import Any
 
 from .. import worker_client
@@ -143,7 +144,9 @@ def watch_dspy_cache(module: Any) -> None:
 
 
 def watch_urllib3(urllib3: Any) -> None:
-    """Hook urllib3, and so requests and boto3."""
+    """Hook urllib3, and so requests and boto3. A fork without `http.client` is left to `sockets`."""
+    if not issubclass(urllib3.connection.HTTPConnection, HTTPConnection):
+        return
     send = urllib3.HTTPConnectionPool.urlopen
     errors = (urllib3.exceptions.HTTPError, OSError, HTTPException)
 
@@ -158,8 +161,7 @@ def watch_urllib3(urllib3: Any) -> None:
             if options.get("preload_content", True):
                 return Reply(response, response.status, headers.items(), decode(response.data))
             if is_stream(response.status, headers.get("content-type")):
-                chunks = response.stream
-                response.stream = lambda *size, **named: call.copy(chunks(*size, **named), decode)
+                _copy_stream(call, response._original_response, decode)
                 return Reply(response, 200, headers.items(), None)
             raw = response.read(decode_content=False)
             twin = urllib3.HTTPResponse(
@@ -189,10 +191,10 @@ def watch_urllib(module: Any) -> None:
             response = send(handler, connection, request, **options)
             headers, decode = response.headers, decoder(response.headers["content-encoding"])
             if is_stream(response.status, headers["content-type"]):
-                chunks = call.copy(iter(response.read1, b""), decode)
-                return Reply(_reading_from(chunks, response), 200, headers.items(), None)
-            raw = response.read()
-            return Reply(_reading_from(iter([raw]), response), response.status, headers.items(), decode(raw))
+                _copy_stream(call, response, decode)
+                return Reply(response, 200, headers.items(), None)
+            _read_from([raw := response.read()], response)
+            return Reply(response, response.status, headers.items(), decode(raw))
 
         return call.make(once)
 
@@ -251,8 +253,8 @@ def _copy_reader(call: RetriedCall, reader: Any, decode: Any) -> None:
         async def _wait(self, name: str) -> None:
             try:
                 await super()._wait(name)
-            except BaseException as error:  # One that is no `Exception` is a cancel, as by a deadline.
-                call.tell(error=error_text(error) if isinstance(error, Exception) else "The task timed out.")
+            except BaseException as error:
+                call.tell(error=error_text(error))
                 raise
 
         def set_exception(self, error: BaseException, *cause: BaseException) -> None:
@@ -281,11 +283,17 @@ async def _only(chunk: bytes) -> AsyncIterator[bytes]:
     yield chunk
 
 
-def _reading_from(chunks: Iterator[bytes], response: HTTPResponse) -> HTTPResponse:
-    """Return a response like this one, whose body is the chunks."""
-    twin = HTTPResponse.__new__(HTTPResponse)
-    vars(twin).update(vars(response), fp=io.BufferedReader(_Chunks(chunks)), chunked=False, length=None)
-    return twin
+def _copy_stream(call: RetriedCall, response: HTTPResponse, decode: Any) -> None:
+    """Report to the worker all that is read of an `http.client` response, by any of its methods."""
+    source = HTTPResponse.__new__(HTTPResponse)
+    vars(source).update(vars(response))
+    _read_from(call.copy(iter(source.read1, b""), decode), response)
+
+
+def _read_from(chunks: Iterable[bytes], response: HTTPResponse) -> None:
+    """Make these chunks a response's body. They are framed, so that each can be read as soon as it comes."""
+    frames = chain((b"%x\r\n%b\r\n" % (len(each), each) for each in chunks if each), [b"0\r\n\r\n"])
+    vars(response).update(fp=io.BufferedReader(_Chunks(frames)), chunked=True, chunk_left=None, length=None)
 
 
 class _Chunks(io.RawIOBase):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from .protocols import Connection
 
-_REQUEST_STARTS = (b"POST ", b"PRI *", b"CONNE")
+_REQUEST_STARTS = (b"POST", b"PRI ", b"CONN")
 _MSG_PEEK = 2
 _MOST_NAMES = 1000
 _connections: WeakKeyDictionary[Any, Connection] = WeakKeyDictionary()
@@ -72,14 +72,15 @@ def watch_uvloop(uvloop: Any) -> None:
     """Tap uvloop's connections. Its sockets are compiled, so each protocol and transport gets a proxy."""
 
     async def create_connection(real: Any, loop: Any, factory: Any, *address: Any, **options: Any) -> Any:
-        if UNWATCHED.get():
-            return await real(loop, factory, *address, **options)
+        is_tapped = not UNWATCHED.get()
+        make = (lambda: _ProtocolTap(factory())) if is_tapped else factory
         try:
-            _, tap = await real(loop, lambda: _ProtocolTap(factory()), *address, **options)
+            transport, protocol = await real(loop, make, *address, **options)
         except OSError as error:
             _no_connection(address or (options.get("host"), options.get("port")), error)
             raise
-        return tap.tapped_transport, tap.tapped
+        _note_as_pythons(transport.get_extra_info("socket"))
+        return (protocol.tapped_transport, protocol.tapped) if is_tapped else (transport, protocol)
 
     async def start_tls(
         real: Any, loop: Any, transport: Any, protocol: Any, *more: Any, **options: Any
@@ -139,13 +140,13 @@ def _offer(link: Any, data: Any) -> Connection | None:
             return None
         # Waiting for the worker would stall an event loop, and with it the calls that must end first.
         can_wait = getattr(link, "gettimeout", int)() != 0 and "gevent" not in type(link).__module__
-        connection = _connections[link] = connection_for(bytes(data[:5]), can_wait)
+        connection = _connections[link] = connection_for(bytes(data[:4]), can_wait)
     _tell(link, "offered", data)
     return connection
 
 
 def _starts_a_request(data: Any) -> bool:
-    return isinstance(data, bytes | bytearray | memoryview) and data[:5] in _REQUEST_STARTS
+    return isinstance(data, bytes | bytearray | memoryview) and data[:4] in _REQUEST_STARTS
 
 
 def _reading(real: Any, link: Any, *arguments: Any, **options: Any) -> Any:
@@ -210,8 +211,9 @@ def _resolving(real: Any, host: Any, port: Any, *more: Any, **options: Any) -> A
 
 
 def _connecting(real: Any, link: Any, address: Any) -> Any:
-    if not isinstance(address, tuple) or UNWATCHED.get():
+    if not isinstance(address, tuple):
         return real(link, address)
+    _note_as_pythons(link)
     _connecting_to[link] = address
     try:
         return real(link, address)
@@ -236,19 +238,12 @@ def _shaking_hands(real: Any, link: Any, *arguments: Any, **options: Any) -> Any
         return real(link, *arguments, **options)
     except OSError as error:
         if not _is_not_ready(error) and link.server_hostname:
-            # TLS in memory does not know its port, but its socket was connected a moment ago.
+            # TLS does not know its port, but its socket was connected a moment ago.
             ports = [
                 at[1] for at in list(_connecting_to.values()) if _host_name(at[0]) == link.server_hostname
             ]
-            _no_connection((link.server_hostname, _port_of(link) or (ports or [443])[-1]), error)
+            _no_connection((link.server_hostname, (ports or [443])[-1]), error)
         raise
-
-
-def _port_of(link: Any) -> int | None:
-    try:
-        return int(link.getpeername()[1])
-    except (AttributeError, OSError, ValueError):
-        return None
 
 
 def _host_name(address: Any) -> str:
@@ -272,6 +267,17 @@ def _no_connection(address: Any, error: OSError) -> None:
             report_no_connection(f"{_host_name(address[0])}:{address[1]}", error_text(error))
         except Exception:  # The task must get its own error, whatever became of the worker.
             return
+
+
+def _note_as_pythons(link: Any) -> None:
+    """During a trial, tell the worker that a socket is Python's. It is looking for those of other code."""
+    try:
+        from .. import wire, worker_client
+
+        if os.path.lexists(worker_client.note_path(wire.TRIAL_NOTE)):
+            worker_client.ask("python_socket", name=os.readlink(f"/proc/self/fd/{link.fileno()}"))
+    except Exception:  # The task's connection comes first.
+        return
 
 
 class _Proxy:

@@ -52,6 +52,8 @@ class ModelCalls:
         self._transcripts = transcripts
         self.keys_read: set[str] = set()
         """The variables with a model's key that the task has read."""
+        self.python_sockets: set[str] = set()
+        """The sockets that the task's Python connected during a trial, as `/proc` names them."""
         self.outside_rollouts: Counter[str] = Counter()
         """By model, the calls that no rollout pays for, such as those of the task's import."""
         self._endpoints: dict[tuple[str, str], PacedEndpoint] = defaultdict(PacedEndpoint)
@@ -148,7 +150,7 @@ class _Call:
         self._caller = caller
         self._endpoint = endpoint
         self._can_wait, self._is_hooked = request["can_wait"], request["is_hooked"]
-        self._is_chat = request["path"].endswith("/chat/completions")
+        self._path: str = request["path"]
         self._failures = self._lone_failures = self._timeouts = 0
 
     async def make(self, charge_a_failed_try: Callable[[], None]) -> None:
@@ -176,14 +178,18 @@ class _Call:
     @property
     def is_only_acknowledged(self) -> bool:
         """Whether the server took the request and had nothing to say, as a log does and no model."""
-        return self.reply.get("status") in (201, 202, 204) and not (self._is_chat or any(self.events))
+        is_chat = self._path.endswith("/chat/completions")
+        return self.reply.get("status") in (201, 202, 204) and not (is_chat or any(self.events))
 
     def usage(self, model: str, host: str, request: Json) -> ModelUsage:
         """Return what the last try cost."""
         if not self.is_billed:
             return one_call(model, host, 0, 0) | {"uncounted_calls": 0}
         is_whole = not self.error and ("end" in self.reply or formats.is_finished(self.events))
-        return formats.billed_usage(model, host, request, self.events, is_whole=is_whole)
+        is_refused = self.error is not None and "end" in self.reply
+        return formats.billed_usage(
+            model, host, request, self.events, is_whole=is_whole, is_refused=is_refused
+        )
 
     async def _wait_to_send(self, seconds: float) -> bool:
         """Wait for these seconds, and then for the pace. Return False if the task stops waiting."""
@@ -255,10 +261,10 @@ class _Call:
         if self.is_only_acknowledged:
             return None
         is_whole = "end" in reply and len(body) < MAX_RESULT_BYTES
-        if error := reply_error(reply["status"], reply["headers"], body, self.events, is_whole=is_whole):
+        if error := reply_error(
+            self._path, reply["status"], reply["headers"], body, self.events, is_whole=is_whole
+        ):
             return error
-        if is_whole and self._is_chat and not any(each.keys() & {"choices", "usage"} for each in self.events):
-            return ModelError("request", f"no chat completion: {body[:300].decode(errors='replace')}")
         if "end" in reply or (reply.get("is_stream") and formats.is_finished(self.events)):
             return None
         if "error" in reply:
