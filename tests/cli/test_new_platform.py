@@ -24,12 +24,10 @@ PACKAGE = {
             garden: str = setting("front", "--garden NAME", "Whose shed.", scope="account")
     """,
     "shed/platform.py": """
-        from shed.settings import ShedSettings
         from synth_deploy_local.platform import LocalPlatform
 
         class Shed(LocalPlatform):
             name = "shed"
-            settings_type = ShedSettings
 
             def planned_resources(self, name, bundle):
                 return [f"{self.own.shelves + 0} shelves, {self.own.tools}, {self.own.heated}"]

@@ -75,7 +75,6 @@ _TIMEOUT_REFUSED = re.compile(rf"timeout.*\b{FALLBACK_SECONDS}\b", re.IGNORECASE
 
 class LambdaPlatform(Platform):
     name = "lambda"
-    settings_type = LambdaSettings
     own: LambdaSettings
 
     @cached_property

@@ -8,6 +8,7 @@ import shutil
 import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ from urllib.parse import urlsplit
 from synth_deploy.common.errors import PlatformError
 from synth_deploy.common.home import state_dir
 from synth_deploy.common.reporter import Reporter
+from synth_deploy.packaging.source_files import copy_files
 from synth_deploy.packaging.target import Target
 from synth_deploy.platform.base import Capacity, LogLine, LogQuery, Placement, Platform, Release, ServedBy
 from synth_deploy.runtime.deployment import DeploymentRecord, Revision
@@ -41,7 +43,6 @@ PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.15")
 
 class LocalPlatform(Platform):
     name = "local"
-    settings_type = LocalSettings
     own: LocalSettings
     queue_limit = QUEUE_LIMIT
     is_remote = False
@@ -82,7 +83,7 @@ class LocalPlatform(Platform):
             folder / "packages" / bundle.dependencies.digest,
             lambda to: shutil.copytree(bundle.dependencies.install(), to, symlinks=True),
         )
-        _make_folder_once(folder / "code" / bundle.code_digest, bundle.copy_files)
+        _make_folder_once(folder / "code" / bundle.code_digest, partial(copy_files, bundle.files))
         if release.secrets:
             open_store(folder, Purpose.DOCUMENTS).put(
                 secrets_document(revision.secrets_id), json.dumps(dict(release.secrets)).encode()

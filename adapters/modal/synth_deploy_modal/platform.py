@@ -29,7 +29,6 @@ MAX_SLOTS = 1000
 
 class ModalPlatform(Platform):
     name = "modal"
-    settings_type = ModalSettings
     own: ModalSettings
     log_poll_seconds = 2
 

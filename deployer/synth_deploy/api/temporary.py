@@ -8,7 +8,7 @@ from typing import Any
 from synth_deploy.api.lasting import remove
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.deploying.pipeline import Pipeline, connect
-from synth_deploy.deploying.registry import Registry, hold_temporary, temporary_name, this_process
+from synth_deploy.deploying.registry import Registry, hold_temporary, temporary_name
 from synth_deploy.platform.base import Platform
 from synth_deploy.project.platform_settings import settings_of
 from synth_deploy.project.project import TaskReference, load_project
@@ -29,9 +29,9 @@ class Temporary:
         self._reporter, self._pid = reporter, os.getpid()
         platform = connect(project, on)
         with Registry(platform, name).lock(reporter) as lock:
-            pipeline = Pipeline(platform, lock, reporter)
+            pipeline = Pipeline(platform, lock, reporter, temporary=True)
             self.release = pipeline.package(project, attached=True)
-            self.deployment = pipeline.go_live(self.release, holder=this_process())
+            self.deployment = pipeline.go_live(self.release)
         self._lease, self._removed = hold_temporary(self.deployment.platform, name), False
         atexit.register(self.remove)
 

@@ -7,7 +7,7 @@ import errno
 import fcntl
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -35,14 +35,29 @@ def cache_dir(*parts: str) -> Path:
 
 
 @contextmanager
-def exclusively(lock: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold a file lock against other processes and threads. The system frees it if its holder dies.
+def exclusively(
+    lock: Path, *, wait: bool = True, before_waiting: Callable[[], None] = lambda: None
+) -> Iterator[IO[bytes]]:
+    """Hold a file's lock against other processes and threads. The system frees it if its holder dies.
 
-    Without `wait`, a lock that is taken raises `BlockingIOError`.
+    Without `wait`, a lock that is taken raises `BlockingIOError`. The file is removed if it is left empty.
     """
-    with open(os.open(lock, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
+    while True:
+        with open(lock, "a+b", buffering=0) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not wait:
+                    raise
+                before_waiting()
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_nlink:  # Otherwise the last holder removed it while we waited.
+                try:
+                    yield file
+                finally:
+                    if not os.fstat(file.fileno()).st_size:
+                        lock.unlink(missing_ok=True)
+                return
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 
 from synth_deploy.common.errors import PlatformError, UsageError
 from synth_deploy.deploying.deployment import BaseDeployment
-from synth_deploy.platform.base import Platform, ServedBy, platform_class
+from synth_deploy.platform.base import Platform, ServedBy, open_account
 from synth_deploy.project.platform_settings import platform_names
-from synth_deploy.project.settings import NAME_PATTERN, NAME_RULE, Settings
+from synth_deploy.project.settings import NAME_PATTERN, NAME_RULE
 
 T = TypeVar("T")
 
@@ -24,21 +24,15 @@ class Survey(Generic[T]):
     skipped: dict[str, PlatformError] = field(default_factory=dict)
 
 
-def connect(on: str, account: Mapping[str, Any]) -> Platform:
-    """The platform named `on`, with working credentials for this account."""
-    platform = platform_class(on)(Settings.parse(account))
-    platform.connect()
-    return platform
-
-
 def survey(ask: Callable[[Platform], T], on: str | None, account: Mapping[str, Any]) -> Survey[T]:
     """Call `ask` on the platform `on`, or on every platform that is installed and has credentials."""
     if on:
-        return Survey({on: ask(connect(on, account))})
+        return Survey({on: ask(open_account(on, account))})
     result: Survey[T] = Survey()
     with ThreadPoolExecutor() as pool:
         asked = {
-            name: pool.submit(lambda each: ask(connect(each, account)), name) for name in platform_names()
+            name: pool.submit(lambda each: ask(open_account(each, account)), name)
+            for name in platform_names()
         }
         for name, answer in asked.items():
             try:

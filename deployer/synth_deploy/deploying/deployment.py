@@ -10,8 +10,7 @@ from synth_deploy.contract.routes import KEY_PREFIX
 from synth_deploy.deploying import revisions
 from synth_deploy.deploying.registry import Owner, Registry, new_credential
 from synth_deploy.deploying.saved_settings import SavedSettings
-from synth_deploy.platform.base import OWNER_DOCUMENT, Platform, platform_class
-from synth_deploy.project.settings import Settings
+from synth_deploy.platform.base import OWNER_DOCUMENT, Platform, open_account
 from synth_deploy.runtime.deployment import DeploymentRecord, Description, Revision, UrlKey, digest
 
 if TYPE_CHECKING:
@@ -40,9 +39,7 @@ class BaseDeployment:
     @classmethod
     def open(cls, name: str, on: str, **settings: Any) -> Self:
         """Open an existing deployment. `settings` choose the account, such as `profile` and `region`."""
-        platform = platform_class(on)(Settings.parse({"name": name, **settings}))
-        platform.connect()
-        return cls(platform, name)
+        return cls(open_account(on, {"name": name, **settings}), name)
 
     @classmethod
     def of(cls, other: "BaseDeployment") -> Self:

@@ -4,7 +4,6 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
 
 from synth_deploy.common.errors import PlatformError, SynthDeployError
 from synth_deploy.common.overlap import together
@@ -48,8 +47,12 @@ def _staged_last(on: str, name: str) -> Revision | None:
 class Pipeline:
     """One deploy, under the deployment's lock. Call `package` with a settled project, and then `go_live`."""
 
-    def __init__(self, platform: Platform, lock: ChangeLock, reporter: Reporter) -> None:
+    def __init__(
+        self, platform: Platform, lock: ChangeLock, reporter: Reporter, temporary: bool = False
+    ) -> None:
+        """A `temporary` deployment is one that this process is to remove."""
         self._platform = platform
+        self._holder = this_process() if temporary else None
         self._name = name = lock.name
         self._registry = registry = Registry(platform, name)
         self._lock = lock
@@ -86,11 +89,10 @@ class Pipeline:
             self._reporter.note(f"Another command has changed the secret {name}, and its value stays.")
         return replace(release, attached=attached)
 
-    def go_live(self, release: Release, holder: dict[str, Any] | None = None) -> BaseDeployment:
+    def go_live(self, release: Release) -> BaseDeployment:
         """Provision the revision, check it, and switch traffic to it.
 
         Whatever goes wrong, the revision that was serving still serves, and a first deploy leaves nothing.
-        `holder` is the process that will remove a temporary deployment.
         """
         if self._record and self._record.is_outdated:
             self._rehearse(release)
@@ -101,14 +103,14 @@ class Pipeline:
             release = replace(release, imports_twice=rows_may_be_new(release))
         try:
             with self._reporter.step(f"Provisioning on {self._platform.name}"):
-                url, revision = self._provision(release, holder)
+                url, revision = self._provision(release)
             with self._reporter.step(f"Checking revision {revision.id}"):
                 revision, description = self._check(url, revision, release)
         except BaseException:
             self._undo()
             raise
         with self._reporter.step("Switching traffic"):
-            return self._switch(url, revision, description, holder)
+            return self._switch(url, revision, description)
 
     def _rehearse(self, release: Release) -> None:
         """Check the release on a temporary deployment, so that a failure leaves an outdated one as it is.
@@ -123,8 +125,8 @@ class Pipeline:
             f"An earlier release deployed {self._name}, so the task is first tried as {name}."
         )
         with (registry := Registry(platform, name)).lock(self._reporter) as lock:
-            temporary = replace(release, name=name, attached=True)
-            Pipeline(platform, lock, self._reporter).go_live(temporary, holder=this_process())
+            pipeline = Pipeline(platform, lock, self._reporter, temporary=True)
+            pipeline.go_live(replace(release, name=name, attached=True))
             with self._reporter.step(f"Removing {name}"):
                 registry.destroy()
 
@@ -153,7 +155,7 @@ class Pipeline:
                 note(f"{title}: {', '.join(phrases.values())}.")
         return [key.lstrip("$") for key in (*changed, *removed)]
 
-    def _provision(self, release: Release, holder: dict[str, Any] | None) -> tuple[str, Revision]:
+    def _provision(self, release: Release) -> tuple[str, Revision]:
         """Put the revision beside the serving one, where only a request that names it can reach it."""
         platform = self._platform
         known = self._record.revision(release.revision.id) if self._record else None
@@ -163,7 +165,9 @@ class Pipeline:
         revision = replace(revision, placement=placement.details)
         url = placement.url.rstrip("/")
         # The record changes here only on a first deploy, or if the token was lost.
-        record = self._record or DeploymentRecord(self._name, url, "", created_at=time.time(), holder=holder)
+        record = self._record or DeploymentRecord(
+            self._name, url, "", created_at=time.time(), holder=self._holder
+        )
         record.token_digest = digest(self.owner.token)
         owner = {} if self._stored_owner else {OWNER_DOCUMENT: self.owner.encode()}
         self._lock.confirm()
@@ -214,18 +218,16 @@ class Pipeline:
         """The deployment, if it serves this revision already."""
         return self.previous if self.previous and self.previous.revision == revision.id else None
 
-    def _switch(
-        self, url: str, revision: Revision, description: Description, holder: dict[str, Any] | None
-    ) -> BaseDeployment:
+    def _switch(self, url: str, revision: Revision, description: Description) -> BaseDeployment:
         """Store the description, make the revision current, and drop the revisions that nothing needs."""
         is_stored = (same := self._serving(revision)) and same.description == description
         documents = {} if is_stored else {description_document(revision.id): description.encode()}
         dropped = revisions.unneeded(self._platform, self._record) - {revision.id} if self._record else set()
         record = self._registry.record()
-        record.url, record.holder = url, holder
-        revisions.add(record, revision)
+        record.url, record.holder = url, self._holder
+        by_id = {each.id: each for each in (*record.revisions, revision)}
+        record.revisions = [each for each in by_id.values() if each.id not in dropped]
         revisions.make_current(record, revision.id)
-        record.revisions = [each for each in record.revisions if each.id not in dropped]
         write = partial(self._registry.write, record, documents)
 
         def reconcile() -> None:

@@ -1,21 +1,19 @@
 """A deployment's record and other documents, as the deployer reads them and changes them under a lock."""
 
-import fcntl
 import json
 import os
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import IO, Any
 
 from synth_deploy.common.errors import PlatformError, SynthDeployError, UsageError
-from synth_deploy.common.home import state_dir
+from synth_deploy.common.home import exclusively, state_dir
 from synth_deploy.common.reporter import Reporter
 from synth_deploy.common.retries import Tries
 from synth_deploy.platform.base import LEASE_KEY, OWNER_DOCUMENT, Platform
@@ -154,7 +152,8 @@ class Registry:
             return
         lock, reporter = ChangeLock(self._name), reporter or Reporter()
         waiting = f"Waiting for another command on this machine, which is changing {self._name}."
-        with _lock_file(state_dir("turns") / lock_id[2], lambda: reporter.note(waiting)) as file:
+        path = state_dir("turns") / lock_id[2]
+        with exclusively(path, before_waiting=lambda: reporter.note(waiting)) as file:
             if self._platform.is_remote:
                 lock.lease = self._acquire_lease(file, reporter)
             _held_locks[lock_id] = lock
@@ -200,25 +199,6 @@ class Registry:
             lock.lease.release()
         elif lock.lease.is_held():
             self._platform.remove_leases(self._name)
-
-
-@contextmanager
-def _lock_file(path: Path, before_waiting: Callable[[], None]) -> Iterator[IO[bytes]]:
-    """Hold a file's lock. An empty file is then removed, since each temporary deployment has its own."""
-    while True:
-        with open(path, "a+b", buffering=0) as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                before_waiting()
-                fcntl.flock(file, fcntl.LOCK_EX)
-            if os.fstat(file.fileno()).st_nlink:  # Otherwise the last holder removed it while we waited.
-                try:
-                    yield file
-                finally:
-                    if not os.fstat(file.fileno()).st_size:
-                        path.unlink(missing_ok=True)
-                return
 
 
 # A temporary deployment is held by the process that is to remove it.

@@ -14,11 +14,6 @@ KEPT_FOR_ROLLBACK = 5
 CROWDED = 20
 
 
-def add(record: DeploymentRecord, revision: Revision) -> None:
-    """Add the revision to the record, or replace the record's copy of it."""
-    record.revisions = list({each.id: each for each in (*record.revisions, revision)}.values())
-
-
 def make_current(record: DeploymentRecord, revision_id: str) -> None:
     """Point the record at this revision, and retire the one that was serving."""
     for revision in record.revisions:

@@ -13,9 +13,14 @@ from pathlib import Path
 from synth_deploy.common.errors import UsageError
 from synth_deploy.packaging.bundle import Bundle
 from synth_deploy.project.settings import Settings
-from synth_deploy.project.task_variables import unpassed_variables
 from synth_deploy.runtime.deployment import TaskSpec, withheld_message
 
+# These describe this machine, its shell or its tools. A deployment has its own, or needs none.
+_MACHINE_VARIABLES = re.compile(
+    r"_|PATH|HOME|USER(NAME)?|LOGNAME|SHELL|SHLVL|(OLD)?PWD|HOST(NAME)?|PORT|TE?MP(DIR)?|TZ|LANG(UAGE)?|CI|DISPLAY"
+    r"|EDITOR|VISUAL|PAGER|MAIL|COLUMNS|LINES|(COLOR)?TERM(_\w+)?|(NO|FORCE)_COLOR|VIRTUAL_ENV\w*|PYTHON\w*"
+    r"|(LC|XDG|SSH|LD|DYLD|UV|PIP|CONDA|PYENV|SSL_CERT|SYNTH_DEPLOY)_\w+|\w+_CA_(BUNDLE|CERTS)|(?i:\w+_proxy)"
+)
 _LARGEST_SOURCE = 2**20
 _OTHER_SOURCES = (".js", ".mjs", ".cjs", ".ts", ".mts", ".go", ".rs", ".rb", ".java", ".php", ".py")
 # As in process.env.NAME, Getenv("NAME") and ENV["NAME"]
@@ -25,7 +30,8 @@ _QUOTED_NAME = re.compile(rb"""["'](\w+)(?=["'])""")
 
 def variables_left_behind(spec: TaskSpec, settings: Settings, passed: Iterable[str]) -> set[str]:
     """The variables that the user's shell has and the task will not, less those that a script sets itself."""
-    unpassed = unpassed_variables(settings, passed)
+    own = {name for name, value in os.environ.items() if value and not _MACHINE_VARIABLES.fullmatch(name)}
+    unpassed = own - {*passed, *settings.without_env}
     if spec.as_main:  # What the script has set itself, it sets again in each worker.
         with suppress(FileNotFoundError):
             at_start = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
@@ -41,9 +47,7 @@ def withheld_variables(bundle: Bundle, passed: Iterable[str]) -> list[str]:
     unpassed = variables_left_behind(bundle.project.spec, bundle.project.settings, passed)
     if not bundle.project.spec.command:
         return sorted(unpassed & _names_in_source(bundle, _QUOTED_NAME, (".py",)))
-    if names := sorted(
-        unpassed & _names_in_source(bundle, _LOOKUP, _OTHER_SOURCES)
-    ):  # A command cannot be watched.
+    if names := sorted(unpassed & _names_in_source(bundle, _LOOKUP, _OTHER_SOURCES)):
         raise UsageError("\n".join(map(withheld_message, names)))
     return []
 

@@ -16,7 +16,7 @@ from synth_deploy.packaging.dependencies.declaration import find_declaration
 from synth_deploy.packaging.dependencies.environment import pin_imports
 from synth_deploy.packaging.dependencies.resolver import Dependencies, resolve, with_tools
 from synth_deploy.packaging.file_selection import Selection
-from synth_deploy.packaging.source_files import SourceFile, copy_files, files_digest, staged, with_content
+from synth_deploy.packaging.source_files import SourceFile, files_digest, staged, with_content
 from synth_deploy.packaging.target import Target
 from synth_deploy.project.credential_patterns import without_logins
 from synth_deploy.project.project import SCRIPT_BLOCK, Project, read_sources
@@ -50,9 +50,6 @@ class Bundle:
     @cached_property
     def code_digest(self) -> str:
         return files_digest(self.files)
-
-    def copy_files(self, dest: Path) -> None:
-        copy_files(self.files, dest)
 
 
 def package(

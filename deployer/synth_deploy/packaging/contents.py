@@ -27,7 +27,7 @@ from synth_deploy.project.git import repository_of
 from synth_deploy.project.layout import is_shared_folder
 from synth_deploy.project.project import Project, command_words
 from synth_deploy.project.task_variables import read_variables
-from synth_deploy.project.text import listing, read_any_text, read_text
+from synth_deploy.project.text import listing, read_any_text, read_text, rewrite_text
 
 _SHORTEST_SECRET = 8
 _DATABASE_LOG = re.compile(r"(.*\.(?:db3?|sqlite3?|duckdb))(-wal|-journal|\.wal|-shm)")
@@ -208,8 +208,7 @@ def offer_to_include(project: Project, cause: str, names: list[str], reporter: R
         section = document.setdefault("tool", tomlkit.table(True)).setdefault("synth-deploy", tomlkit.table())
         earlier = section.get("include", [])
         section["include"] = [*([earlier] if isinstance(earlier, str) else earlier), *agreed]
-        newline = "\r\n" if b"\r\n" in file.read_bytes() else "\n"
-        file.write_text(tomlkit.dumps(document), encoding="utf-8", newline=newline)
+        rewrite_text(file, tomlkit.dumps(document))
     return agreed
 
 

@@ -20,10 +20,9 @@ from synth_deploy.project.credential_patterns import (
     MAX_SEARCHED_BYTES,
     has_credential_name,
     holds_own_token,
-    holds_private_key,
-    holds_token,
     is_dotenv,
     is_in_credential_folder,
+    seems_to_hold_key,
 )
 from synth_deploy.project.git import repository_of, run_git
 from synth_deploy.project.layout import is_shared_folder
@@ -119,7 +118,7 @@ class CredentialFinder:
         content = content.replace(b"\0", b"")  # UTF-16 text then reads as ASCII.
         if holds_own_token(content) or any(secret in content for secret in secrets):
             return True
-        return by_pattern and (holds_private_key(path, content) or holds_token(path, content))
+        return by_pattern and seems_to_hold_key(path, content)
 
 
 class Selection:

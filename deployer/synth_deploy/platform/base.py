@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from synth_deploy.common.errors import PlatformError, UsageError
-from synth_deploy.project.platform_settings import PlatformSettings, entry_point
+from synth_deploy.project.platform_settings import entry_point, settings_of
+from synth_deploy.project.settings import Settings
 from synth_deploy.runtime.backend import Timing
 from synth_deploy.runtime.store import Purpose, Store
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from synth_deploy.packaging.source_files import SourceFile
     from synth_deploy.packaging.target import Target
     from synth_deploy.project.project import Project
-    from synth_deploy.project.settings import Settings
     from synth_deploy.runtime.backend import RunnerQueue
     from synth_deploy.runtime.deployment import DeploymentRecord, Revision
 
@@ -111,7 +111,6 @@ class Platform(ABC):
     """
 
     name: ClassVar[str]
-    settings_type: ClassVar[type[PlatformSettings]] = PlatformSettings
     queue_limit: ClassVar[float] = Timing.queue_limit
     """How long a rollout may wait in the queue, as in the backend's `Timing`."""
     log_poll_seconds: ClassVar[float] = 1
@@ -124,7 +123,7 @@ class Platform(ABC):
     def configure(self, settings: Settings) -> None:
         """Replace the settings with others for the same account."""
         self.settings = settings
-        self.own = settings.for_platform(self.settings_type)
+        self.own = settings.for_platform(settings_of(self.name))
 
     @abstractmethod
     def target(self, project: Project) -> Target:
@@ -241,6 +240,13 @@ class Platform(ABC):
     def deployer_policy(cls) -> str:
         """The rights that deploying needs, in the form that the platform takes them."""
         raise UsageError(f"Deploying to {cls.name} needs no policy.")
+
+
+def open_account(on: str, account: Mapping[str, Any]) -> Platform:
+    """The platform named `on`, with working credentials for the account that these settings choose."""
+    platform = platform_class(on)(Settings.parse(account))
+    platform.connect()
+    return platform
 
 
 def platform_class(name: str) -> type[Platform]:

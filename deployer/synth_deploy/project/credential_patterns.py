@@ -56,20 +56,19 @@ def is_in_credential_folder(resolved: PurePath) -> bool:
     return not _FOLDERS.isdisjoint(resolved.parts)
 
 
-def holds_private_key(name: str, content: bytes) -> bool:
-    if name.endswith(".pem") and b"CERTIFICATE" not in content and b"PUBLIC KEY" not in content:
-        return True
-    return bool(_PRIVATE_KEY.search(content))
-
-
 def holds_own_token(content: bytes) -> bool:
     """Whether a file holds a deployment's token or URL key."""
     return bool(_OWN_TOKEN.search(content))
 
 
-def holds_token(name: str, content: bytes) -> bool:
-    """Whether a file seems to hold an API token. Data that is only about tokens looks the same."""
-    return name.endswith(".key") or bool(_TOKENS.search(content))
+def seems_to_hold_key(name: str, content: bytes) -> bool:
+    """Whether a file seems to hold a private key or an API token. Data about tokens looks the same."""
+    is_private_pem = name.endswith(".pem") and b"CERTIFICATE" not in content and b"PUBLIC KEY" not in content
+    return (
+        is_private_pem
+        or name.endswith(".key")
+        or bool(_PRIVATE_KEY.search(content) or _TOKENS.search(content))
+    )
 
 
 def url_logins(texts: Iterable[str]) -> dict[str, str]:

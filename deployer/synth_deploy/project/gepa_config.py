@@ -12,7 +12,7 @@ from synth_deploy.common.errors import PackagingError, UsageError
 from synth_deploy.contract.rollouts import credential_fields
 from synth_deploy.contract.rows import parse_id
 from synth_deploy.project.settings import Settings
-from synth_deploy.project.text import parse_toml, read_text, read_toml, table
+from synth_deploy.project.text import parse_toml, read_text, read_toml, rewrite_text, table
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _SHELLS = {"sh", "bash", "zsh"}
@@ -107,11 +107,7 @@ def write_gepa_config(path: Path, url: str, token_env: str) -> None:
         text = "\n".join(
             [*comments, *(line for line in text.split("\n") if not line.startswith(_COMMENTED_OUT))]
         )
-    try:
-        crlf = path.exists() and b"\r\n" in path.read_bytes()
-        path.write_text(text, encoding="utf-8", newline="\r\n" if crlf else "\n")
-    except OSError as error:
-        raise PackagingError(f"Cannot write {path}: {error.strerror}.") from None
+    rewrite_text(path, text)
 
 
 class _Default(NamedTuple):

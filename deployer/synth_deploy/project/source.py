@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise, takewhile
 from pathlib import Path
 
@@ -73,7 +74,7 @@ class Sources:
         """Imports of what is neither the project's nor Python's."""
         self._queue: list[tuple[Path, bool]] = []
         self._guarded: dict[Path, set[int]] = {}
-        self._listings: dict[Path, set[str]] = {}
+        self._names_in = cache(_names_in)
 
     def add_file(self, file: Path, required: bool = True) -> None:
         """Read a file and all that it imports. `required` means that the task's import always runs it."""
@@ -218,14 +219,13 @@ class Sources:
             guarded = found.line in self._guarded.get(found.file, ())
             self.foreign.append(replace(found, required=required, guarded=guarded))
 
-    def _names_in(self, folder: Path) -> set[str]:
-        """The names in a folder, cached. Empty if it cannot be listed."""
-        if folder not in self._listings:
-            try:
-                self._listings[folder] = set(os.listdir(folder))
-            except OSError:
-                self._listings[folder] = set()
-        return self._listings[folder]
+
+def _names_in(folder: Path) -> set[str]:
+    """The names in a folder. Empty if it cannot be listed."""
+    try:
+        return set(os.listdir(folder))
+    except OSError:
+        return set()
 
 
 def text_pattern(node: ast.AST) -> str | None:

@@ -14,7 +14,6 @@ from synth_deploy.common.errors import SynthDeployError, UsageError
 from synth_deploy.project.credential_patterns import is_secret_variable
 from synth_deploy.project.gepa_config import command_variables
 from synth_deploy.project.project import Project
-from synth_deploy.project.settings import Settings
 from synth_deploy.project.text import read_text
 from synth_deploy.runtime.deployment import ARGUMENT_PREFIX
 
@@ -22,12 +21,6 @@ if TYPE_CHECKING:
     from dotenv.parser import Binding
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
-# These describe this machine, its shell or its tools. A deployment has its own, or needs none.
-_MACHINE_VARIABLES = re.compile(
-    r"_|PATH|HOME|USER(NAME)?|LOGNAME|SHELL|SHLVL|(OLD)?PWD|HOST(NAME)?|PORT|TE?MP(DIR)?|TZ|LANG(UAGE)?|CI|DISPLAY"
-    r"|EDITOR|VISUAL|PAGER|MAIL|COLUMNS|LINES|(COLOR)?TERM(_\w+)?|(NO|FORCE)_COLOR|VIRTUAL_ENV\w*|PYTHON\w*"
-    r"|(LC|XDG|SSH|LD|DYLD|UV|PIP|CONDA|PYENV|SSL_CERT|SYNTH_DEPLOY)_\w+|\w+_CA_(BUNDLE|CERTS)|(?i:\w+_proxy)"
-)
 _NAME_RULE = "A name is letters, digits and underscores, and starts with no digit."
 
 
@@ -93,12 +86,6 @@ def secrets_that_differ_here(project: Project) -> Iterator[str]:
         with suppress(SynthDeployError):
             if not values.items() <= _read_env_file(path, {}).items():
                 yield f"--env-file {shlex.quote(os.path.relpath(path))}"
-
-
-def unpassed_variables(settings: Settings, passed: Iterable[str]) -> set[str]:
-    """The user's own variables that the task will not have, unless they said to go without."""
-    own = {name for name, value in os.environ.items() if value and not _MACHINE_VARIABLES.fullmatch(name)}
-    return own - {*passed, *settings.without_env}
 
 
 def _check_endpoints(values: dict[str, str], without: list[str]) -> None:

@@ -30,6 +30,15 @@ def read_any_text(path: Path) -> str:
         return path.read_text(errors="surrogateescape")
 
 
+def rewrite_text(path: Path, text: str) -> None:
+    """Write a text file in UTF-8, with the line endings that it has now."""
+    try:
+        is_crlf = path.exists() and b"\r\n" in path.read_bytes()
+        path.write_text(text, encoding="utf-8", newline="\r\n" if is_crlf else "\n")
+    except OSError as error:
+        raise PackagingError(f"Cannot write {path}: {error.strerror}.") from None
+
+
 def parse_toml(text: str, source: object) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
