@@ -117,8 +117,9 @@ def test_a_change_that_the_old_gateway_could_not_read_is_refused(stored):
     done = stored.site.run("token", shown["name"], "--rotate", *stored.on)
     assert done.returncode == 2 and "Deploy it again" in done.stderr
     assert stored.lines("token", shown["name"], *stored.on)[0]["token"] == shown["token"]
-    done = stored.site.run("session", "create", shown["url"])
-    assert done.returncode == 2 and "Deploy it again" in done.stderr
+    for target in (shown["name"], shown["url"]):
+        done = stored.site.run("session", "create", target, *stored.on)
+        assert done.returncode == 2 and "Deploy it again" in done.stderr
 
 
 @pytest.mark.on("modal")

@@ -138,7 +138,7 @@ def run_evaluation(
     with as_session_errors(), TaskClient(target.url, target.token, patience=PATIENCE_SECONDS) as client:
         rollouts = _choose_rollouts(client, target, prompts, options)
     resume_key = key_of("evaluation", (target.version, rollouts.identity))
-    # An evaluation goes on where it began, and that may be this machine although a deployment is its target.
+    # An evaluation goes on where it began. Release 0.2.0 stored some of a deployment's on this machine.
     service = machine_service() if machine_service().store.index.read().get(resume_key) else target.service
     request = _request(service, target, rollouts, options)
     session = _open(service, resume_key, request, rollouts, fresh=options.fresh)

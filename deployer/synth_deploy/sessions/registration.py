@@ -65,6 +65,7 @@ def create(
     deployment: BaseDeployment, options: Mapping[str, Any], reporter: Reporter, *, start: bool
 ) -> Session:
     """Create a deployment's next session. `options` are settings, or fields of the sessions API."""
+    deployment.record().check_is_current_release()
     service = deployment_service(deployment)
     api_fields = SessionRequest.model_fields.keys() - SETTINGS - {"container_url"}
     fields = {name: value for name, value in options.items() if name in api_fields}
