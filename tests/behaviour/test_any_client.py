@@ -40,21 +40,16 @@ READS_A_KEY = """
         return {{"reward": len(os.environ.get("{}", ""))}}
 """
 MIXES_CLIENTS = """
-    import asyncio, http.client, _socket
-    import fastapi, uvloop
+    import http.client, _socket
+    import fastapi
 
     app, left_open = fastapi.FastAPI(), []
-    HOST = {url!r}.split("/")[2]
-
-    async def connect():
-        left_open.append(await asyncio.open_connection(*HOST.split(":")))
 
     @app.post("/rollout")
     def rollout():
-        left_open.append(seen := http.client.HTTPConnection(HOST))
+        left_open.append(seen := http.client.HTTPConnection({host!r}))
         seen.request("POST", "/v1/chat/completions", b'{{"model": "m", "prompt": "hello"}}')
         seen.getresponse().read()
-        uvloop.new_event_loop().run_until_complete(connect())
         left_open.append(compiled := _socket.socket())
         compiled.connect(("127.0.0.1", {port}))
         return {{"reward": 1}}
@@ -409,8 +404,8 @@ def test_a_connection_from_compiled_code_to_the_model_stops_a_trial_that_shows_c
 ):
     with providing() as other:
         port = urlsplit((provider if to_the_model else other).url).port
-        source = MIXES_CLIENTS.format(url=provider.url.replace("127.0.0.1", "localhost"), port=port)
-        files = {"task.py": source + ROWS, "requirements.txt": "fastapi\nuvloop"}
+        source = MIXES_CLIENTS.format(host=f"localhost:{urlsplit(provider.url).port}", port=port)
+        files = {"task.py": source + ROWS, "requirements.txt": "fastapi"}
         task = write_files(tmp_path, files) / "task.py"
         if to_the_model:
             stopped = site.run("local", task, "--no-session")

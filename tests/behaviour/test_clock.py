@@ -7,7 +7,7 @@ from tests.support.provider import providing, refusal
 from tests.support.tasks import copy_task, reward
 
 pytestmark = [pytest.mark.loopback, pytest.mark.on("local"), pytest.mark.newest_python]
-LIBRARIES = "fastapi freezegun grpcio msgspec orjson pandas pyjwt pyyaml time-machine"
+LIBRARIES = "fastapi freezegun grpcio msgspec orjson pandas pyjwt pyyaml time-machine uvloop"
 THROTTLED_SECONDS = 5
 
 

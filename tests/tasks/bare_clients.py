@@ -49,9 +49,11 @@ def by_http_client(url, body):
 
 
 def by_socket(url, body):
-    """It reads a few bytes at a time, and takes a reply that was cut for a whole one."""
+    """It writes and reads in small pieces, and takes a reply that was cut for a whole one."""
     with _connect(where := urlsplit(url)) as link:
-        link.sendall(_request(where, body))
+        request = _request(where, body)
+        link.sendall(request[:4])
+        link.sendall(request[4:])
         reply = b"".join(iter(lambda: link.recv(7), b""))
     return _checked(int(reply.split()[1]), reply.decode())
 

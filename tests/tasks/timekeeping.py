@@ -3,6 +3,7 @@
 Each use is a generator. Its first part runs before the call and the rest after it, and it fails by raising.
 """
 
+import asyncio
 import copy
 import dataclasses
 import datetime as dt
@@ -32,6 +33,7 @@ import orjson
 import pandas
 import pydantic
 import time_machine
+import uvloop
 import yaml
 from fastapi import FastAPI
 
@@ -107,6 +109,23 @@ def use_durations_from_a_start_that_was_stored():
     yield
     assert time.time() - run.began < LIMIT and time.time() < copied
     assert (datetime.now() - run.started).total_seconds() < LIMIT
+
+
+def use_uvloop():
+    async def start_a_process():
+        return await (await asyncio.create_subprocess_exec("true")).wait()
+
+    with closing(uvloop.new_event_loop()) as loop:
+        began = loop.time()
+        yield
+        assert loop.time() - began < LIMIT
+    policy = asyncio.get_event_loop_policy()
+    uvloop.install()
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(uvloop.run, start_a_process()).result() == 0
+    finally:
+        asyncio.set_event_loop_policy(policy)
 
 
 def use_whole_days():

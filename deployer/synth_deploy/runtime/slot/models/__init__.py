@@ -17,7 +17,7 @@ _WATCHERS = {
     "socket": "sockets.watch_socket",
     "ssl": "sockets.watch_ssl",
     "asyncio.sslproto": "sockets.watch_asyncio_tls",
-    "uvloop": "sockets.watch_uvloop",
+    "uvloop": "sockets.replace_uvloop",
     "gevent._socket3": "sockets.watch_socket",
     "gevent.ssl": "sockets.watch_ssl",
     "OpenSSL.SSL": "sockets.watch_pyopenssl",

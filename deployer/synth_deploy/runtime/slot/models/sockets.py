@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from weakref import WeakKeyDictionary
 
 from . import UNWATCHED
@@ -68,31 +69,17 @@ def watch_asyncio_tls(module: Any) -> None:
     _tap(module.SSLProtocol, ("_start_shutdown", "connection_lost"), on_end)
 
 
-def watch_uvloop(uvloop: Any) -> None:
-    """Tap uvloop's connections. Its sockets are compiled, so each protocol and transport gets a proxy."""
+def replace_uvloop(uvloop: Any) -> None:
+    """Give the task asyncio's own event loop in place of uvloop, which does the same things faster.
 
-    async def create_connection(real: Any, loop: Any, factory: Any, *address: Any, **options: Any) -> Any:
-        is_tapped = not UNWATCHED.get()
-        make = (lambda: _ProtocolTap(factory())) if is_tapped else factory
-        try:
-            transport, protocol = await real(loop, make, *address, **options)
-        except OSError as error:
-            _no_connection(address or (options.get("host"), options.get("port")), error)
-            raise
-        _note_as_pythons(transport.get_extra_info("socket"))
-        return (protocol.tapped_transport, protocol.tapped) if is_tapped else (transport, protocol)
+    uvloop is compiled, so its connections, its timers and the processes that it starts would all pass us by.
+    """
+    import asyncio
 
-    async def start_tls(
-        real: Any, loop: Any, transport: Any, protocol: Any, *more: Any, **options: Any
-    ) -> Any:
-        if type(transport) is not _TransportTap:
-            return await real(loop, transport, protocol, *more, **options)
-        secure = await real(loop, transport.tapped, tap := _ProtocolTap(protocol), *more, **options)
-        tap.tapped_transport = _TransportTap(secure, tap)
-        return tap.tapped_transport
-
-    _tap(uvloop.Loop, ("create_connection",), create_connection)
-    _tap(uvloop.Loop, ("start_tls",), start_tls)
+    uvloop.Loop = asyncio.SelectorEventLoop
+    if sys.version_info < (3, 14):  # Until then, asyncio's loop needs its own policy to start a process.
+        uvloop.EventLoopPolicy = asyncio.DefaultEventLoopPolicy
+        uvloop.install = lambda: asyncio.set_event_loop_policy(None)
 
 
 def _tap(owner: Any, names: tuple[str, ...], around: Callable[..., Any]) -> None:
@@ -260,7 +247,7 @@ def _address_failed(address: Any, error: OSError) -> None:
 
 
 def _no_connection(address: Any, error: OSError) -> None:
-    if not UNWATCHED.get() and len(address) > 1:
+    if not UNWATCHED.get():
         try:
             from .calls import error_text, report_no_connection
 
@@ -278,92 +265,3 @@ def _note_as_pythons(link: Any) -> None:
             worker_client.ask("python_socket", name=os.readlink(f"/proc/self/fd/{link.fileno()}"))
     except Exception:  # The task's connection comes first.
         return
-
-
-class _Proxy:
-    """Stands in for an object, also to `isinstance`."""
-
-    def __init__(self, tapped: Any) -> None:
-        self.tapped = tapped
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.tapped, name)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return type(self.tapped)
-
-
-class _ProtocolTap(_Proxy):
-    """Passes uvloop's events on to a protocol, and shows them to the connection's reader."""
-
-    tapped_transport: _TransportTap
-
-    def connection_made(self, transport: Any) -> None:
-        self.tapped_transport = _TransportTap(transport, self)
-        self.tapped.connection_made(self.tapped_transport)
-
-    def __getattr__(self, name: str) -> Any:
-        real = getattr(self.tapped, name)  # uvloop looks for `get_buffer` to choose how it delivers data.
-        if name != "get_buffer":
-            return real
-
-        def get_buffer(size: int) -> Any:
-            self._buffer = real(size)
-            return self._buffer
-
-        return get_buffer
-
-    def buffer_updated(self, count: int) -> None:
-        self.tapped_transport.tell("received", bytes(self._buffer[:count]))
-        self.tapped.buffer_updated(count)
-
-    def data_received(self, data: bytes) -> None:
-        self.tapped_transport.tell("received", data)
-        self.tapped.data_received(data)
-
-    def eof_received(self) -> Any:
-        _tell(self.tapped_transport.link, "received", b"")
-        return self.tapped.eof_received()
-
-    def connection_lost(self, error: BaseException | None) -> None:
-        # Had the task closed it, the transport would have said so. Under TLS, the server's close ends here.
-        _tell(self.tapped_transport.link, *(("closed", error) if error else ("received", b"")))
-        self.tapped.connection_lost(error)
-
-
-class _TransportTap(_Proxy):
-    """Passes a protocol's writes on to uvloop, and shows them to the connection's reader."""
-
-    def __init__(self, tapped: Any, protocol: _ProtocolTap) -> None:
-        super().__init__(tapped)
-        self._protocol = protocol
-        # uvloop's TLS goes through an `SSLObject`, whose own tap sees the data.
-        self.link = tapped.get_extra_info("ssl_object") or self
-
-    def tell(self, event: str, data: bytes) -> None:
-        if self.link is self:
-            _tell(self, event, data)
-
-    def write(self, data: Any) -> None:
-        if self.link is self and (connection := _offer(self, data)):
-            connection.accepted(None)
-        self.tapped.write(data)
-
-    def writelines(self, pieces: Any) -> None:
-        self.write(b"".join(pieces))
-
-    def close(self) -> None:
-        _tell(self.link, "closed", None)
-        self.tapped.close()
-
-    def abort(self) -> None:
-        _tell(self.link, "closed", None)
-        self.tapped.abort()
-
-    def get_protocol(self) -> Any:
-        return self._protocol.tapped
-
-    def set_protocol(self, protocol: Any) -> None:
-        self._protocol.tapped = protocol
-        self.tapped.set_protocol(self._protocol)
