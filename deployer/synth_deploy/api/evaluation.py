@@ -1,6 +1,5 @@
 """Evaluations, as the command and `Deployment.evaluate` start them."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from synth_deploy.project.project import TaskReference
 from synth_deploy.project.settings import NAME_PATTERN
 from synth_deploy.search.findings import Findings, Result
 from synth_deploy.search.journal import key_of
+from synth_deploy.search.variables import token_from
 from synth_deploy.sessions.evaluating import EvaluatedTask, Options, run_evaluation
 from synth_deploy.sessions.prompts import PromptSource
 from synth_deploy.sessions.registration import NoteReporter
@@ -87,7 +87,7 @@ def open_target(
         )
     if "://" in which:
         _refuse_others(overrides, _FOR_ANY_TARGET, "a URL")
-        yield EvaluatedTask.at(which, _token(token_env))
+        yield EvaluatedTask.at(which, token_from(token_env))
     elif token_env:
         raise UsageError("--token-env is for a URL.", hint="Leave it out: a deployment's token is known.")
     elif re.fullmatch(NAME_PATTERN, which):
@@ -126,11 +126,3 @@ def _refuse_others(overrides: Mapping[str, Any], usable: set[str], target: str) 
             f"The setting {unusable[0]!r} has no effect on {target}, whose task is served already.",
             hint="Leave it out, or give the task's file. Write a folder as ./FOLDER.",
         )
-
-
-def _token(variable: str | None) -> str | None:
-    if variable and not os.environ.get(variable):
-        raise UsageError(
-            "The variable that --token-env names is not set.", hint="Give its name, not its value."
-        )
-    return os.environ[variable].strip() if variable else None

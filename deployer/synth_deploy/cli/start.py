@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -14,6 +13,7 @@ import typer
 from synth_deploy.cli.flags import FLAGS, Account, Json, On, given
 from synth_deploy.cli.output import mark, print_json, say, stdout
 from synth_deploy.common.errors import PlatformError, UsageError
+from synth_deploy.search.variables import token_from
 
 if TYPE_CHECKING:
     from synth_deploy.platform.base import Finding
@@ -98,11 +98,7 @@ def _url_and_token(
     from synth_deploy.platform.base import ServedBy
 
     if target.lower().startswith(("http://", "https://")):
-        if token_env and not os.environ.get(token_env):
-            raise UsageError(
-                "The variable that --token-env names is not set.", hint="Give its name, not its value."
-            )
-        return target, os.environ[token_env].strip() if token_env else None
+        return target, token_from(token_env)
     if any(sign in target for sign in ".:/"):
         raise UsageError(
             f"{target} is neither a URL nor a deployment's name.",

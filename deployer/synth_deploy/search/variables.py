@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 
-from synth_deploy.common.errors import SessionError
+from synth_deploy.common.errors import SessionError, UsageError
 
 Variables = Callable[[str], str]
 """Gives a variable's value by its name, or an empty text."""
@@ -15,6 +15,16 @@ def variable(name: str, values: Mapping[str, str] = os.environ) -> str:
     if not (value.isascii() and value.isprintable()):
         raise SessionError(f"{name} holds characters that cannot be sent.", hint="Copy its value again.")
     return value
+
+
+def token_from(name: str | None) -> str | None:
+    """The token in the variable that `--token-env` names. None if it names none."""
+    if name and not variable(name):
+        # The name is not repeated, since it may be the token itself.
+        raise UsageError(
+            "The variable that --token-env names is not set.", hint="Give its name, not its value."
+        )
+    return variable(name) if name else None
 
 
 def own_keys() -> list[str]:
