@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 
 from synth_deploy.common.errors import PackagingError
 from synth_deploy.common.reporter import Reporter
+from synth_deploy.contract.json_values import section
 from synth_deploy.packaging.contents import DOTENV_LOADERS
 from synth_deploy.packaging.dependencies.declaration import Declaration
 from synth_deploy.packaging.dependencies.environment import missing_import_error
@@ -26,7 +27,7 @@ from synth_deploy.packaging.target import Target
 from synth_deploy.project.layout import workspace_root
 from synth_deploy.project.project import Project
 from synth_deploy.project.source import called_name, calls_serve_or_deploy, imported_packages
-from synth_deploy.project.text import listing, read_text, table
+from synth_deploy.project.text import listing, read_text
 
 _ELF_MACHINES = {b"\x3e": "x86_64", b"\xb7": "arm64"}
 _MAC_OR_WINDOWS = (b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"MZ")
@@ -269,8 +270,8 @@ def check_imports(
 
 def _uv_run_finds(top: str, project: Project) -> bool:
     """Whether `uv run` would find this module: it is in the project's .venv or in a default group."""
-    groups = table(project.pyproject, "dependency-groups")
-    default = table(project.pyproject, "tool", "uv").get("default-groups", ["dev"])
+    groups = section(project.pyproject, "dependency-groups")
+    default = section(project.pyproject, "tool", "uv").get("default-groups", ["dev"])
     chosen = [group for name, group in groups.items() if default == "all" or name in default]
     folders = (workspace_root(project.root) / ".venv").glob("lib/python3*/site-packages")
     installed = any((each / top).is_dir() or (each / f"{top}.py").is_file() for each in folders)
@@ -279,10 +280,10 @@ def _uv_run_finds(top: str, project: Project) -> bool:
 
 def _development_packages(project: Project) -> set[str]:
     """The packages in the project's groups, extras and other requirements files."""
-    groups = [*table(project.pyproject, "dependency-groups").values()]
-    groups += table(project.pyproject, "project", "optional-dependencies").values()
+    groups = [*section(project.pyproject, "dependency-groups").values()]
+    groups += section(project.pyproject, "project", "optional-dependencies").values()
     groups += [read_text(file).splitlines() for file in project.root.glob("*requirements*.txt")]
-    groups.append(table(project.pyproject, "tool", "uv").get("dev-dependencies", []))
+    groups.append(section(project.pyproject, "tool", "uv").get("dev-dependencies", []))
     return _requirement_names(groups)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from synth_deploy.common.errors import UsageError
+from synth_deploy.contract.json_values import section
 from synth_deploy.project.gepa_config import session_defaults
 from synth_deploy.project.platform_settings import (
     PlatformSettings,
@@ -14,7 +15,6 @@ from synth_deploy.project.platform_settings import (
     settings_of,
 )
 from synth_deploy.project.settings import Settings
-from synth_deploy.project.text import table
 
 _FLAG_NAMES = {"secret": "secrets", "env_file": "env_files", "extra": "extras"}
 _FLAG_NAMES |= {"price": "prices", "tag": "tags", "policy": "policies"}
@@ -23,19 +23,19 @@ _NAMING_VARIABLES = ("env", "secrets", "without_env")
 
 
 def read_settings(
-    document: Mapping[str, Any], file: Path, platform: str, given: Mapping[str, Any]
+    document: dict[str, Any], file: Path, platform: str, given: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the settings that pyproject.toml has for this platform, and those `given`, both checked."""
-    tools = table(document, "tool")
+    tools = section(document, "tool")
     for name in tools:
         if name != "synth-deploy" and name.lower().replace("_", "-") == "synth-deploy":
             raise UsageError(f"{file} has [tool.{name}].", hint="Spell it [tool.synth-deploy].")
-    section, own = table(tools, "synth-deploy"), settings_of(platform)
-    shared = {key: section[key] for key in section if key not in platform_names()}
+    table, own = section(tools, "synth-deploy"), settings_of(platform)
+    shared = {key: table[key] for key in table if key not in platform_names()}
     sources = [
         _checked_values(shared, own, file.parent, str(file)),
         _checked_values(
-            table(section, platform), own, file.parent, f"[tool.synth-deploy.{platform}] of {file}"
+            section(table, platform), own, file.parent, f"[tool.synth-deploy.{platform}] of {file}"
         ),
         _checked_values(given, own, Path.cwd(), "the options"),
     ]

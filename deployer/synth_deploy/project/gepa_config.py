@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from synth_deploy.common.errors import PackagingError, UsageError
+from synth_deploy.contract.json_values import section
 from synth_deploy.contract.rollouts import credential_fields
 from synth_deploy.contract.rows import parse_id
 from synth_deploy.project.settings import Settings
-from synth_deploy.project.text import parse_toml, read_text, read_toml, rewrite_text, table
+from synth_deploy.project.text import parse_toml, read_text, read_toml, rewrite_text
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _SHELLS = {"sh", "bash", "zsh"}
@@ -47,7 +48,7 @@ def command_variables(path: Path) -> dict[str, str]:
     document = read_toml(path)
     if "container" not in document:
         raise PackagingError(f"{path} has no [container] table.", hint="Give the optimizer's gepa.toml.")
-    command = (_commented_out_keys(path) | table(document, "container")).get("command", [])
+    command = (_commented_out_keys(path) | section(document, "container")).get("command", [])
     try:
         return _assignments(shlex.split(command) if isinstance(command, str) else list(map(str, command)))
     except (ValueError, TypeError):
@@ -94,7 +95,7 @@ def write_gepa_config(path: Path, url: str, token_env: str) -> None:
     removed = {key: plain[key] for key in _OVERRIDING if key in plain}
     for key in removed:
         del container[key]
-    for name in [name for name in table(plain, "headers") if name.lower() == "authorization"]:
+    for name in [name for name in section(plain, "headers") if name.lower() == "authorization"]:
         removed["headers"] = {name: plain["headers"][name]}
         del container["headers"][name]
     text = tomlkit.dumps(document)
@@ -133,7 +134,7 @@ def describe_defaults(path: Path, settings: Settings) -> list[str]:
     document = read_toml(path)
     unused = []
     for name in [name for name in document if name != "container"]:
-        keys = [f"{name}.{key}" for key, value in table(document, name).items() if value]
+        keys = [f"{name}.{key}" for key, value in section(document, name).items() if value]
         unused += [key for key in keys if key not in used] if used.intersection(keys) else [f"[{name}]"]
     lines = {"takes from": [_default_text(each) for each in taken], "does not use, of": unused}
     return [f"The session {verb} {path.name}: {', '.join(items)}." for verb, items in lines.items() if items]
@@ -148,18 +149,18 @@ def _valid_defaults(path: Path) -> Iterator[_Default]:
                 yield default
 
 
-def _all_defaults(document: Mapping[str, Any]) -> Iterator[_Default]:
+def _all_defaults(document: dict[str, Any]) -> Iterator[_Default]:
     """Map each key of a gepa.toml that we understand to our setting. Values may be missing."""
     for setting, keys in _PLAIN_DEFAULTS.items():
         for key in keys:
-            section, _, name = key.partition(".")
-            yield _Default(setting, table(document, section).get(name), [key])
+            table, _, name = key.partition(".")
+            yield _Default(setting, section(document, table).get(name), [key])
     for setting, name in (("seeds", "train_ids"), ("heldout_seeds", "heldout_ids")):
-        yield _Default(setting, _row_seeds(table(document, "taskset").get(name)), [f"taskset.{name}"])
-    prompt = table(document, "seed_candidate")
+        yield _Default(setting, _row_seeds(section(document, "taskset").get(name)), [f"taskset.{name}"])
+    prompt = section(document, "seed_candidate")
     yield _Default("start_prompt", prompt, [f"seed_candidate.{name}" for name in prompt])
 
-    policy, proposer = table(document, "policy"), table(document, "proposer")
+    policy, proposer = section(document, "policy"), section(document, "proposer")
     yield _Default("model", _model_name(policy), ["policy.provider", "policy.model", "policy.enabled"])
     own = ("provider", "model", "base_url", "enabled")
     options = {
@@ -178,9 +179,9 @@ def _all_defaults(document: Mapping[str, Any]) -> Iterator[_Default]:
         yield _Default("proposer_options", options, [f"proposer.{name}" for name in options])
 
 
-def _model_name(section: Mapping[str, Any]) -> str | None:
+def _model_name(table: Mapping[str, Any]) -> str | None:
     """`PROVIDER/NAME` from a `[policy]` or `[proposer]` table."""
-    return f"{section.get('provider', 'openai')}/{section['model']}" if section.get("model") else None
+    return f"{table.get('provider', 'openai')}/{table['model']}" if table.get("model") else None
 
 
 def _row_seeds(ids: Any) -> list[int] | None:

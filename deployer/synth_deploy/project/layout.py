@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from synth_deploy.common.errors import PackagingError, UsageError
-from synth_deploy.project.text import listing, read_text, read_toml, table
+from synth_deploy.contract.json_values import section
+from synth_deploy.project.text import listing, read_text, read_toml
 
 _USUAL_FILES = ("task.py", "app.py", "main.py", "server.py")
 _MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
@@ -161,9 +162,9 @@ def _is_project_of_task(root: Path, start: Path, imports: set[str]) -> bool:
     declared = ""
     if (root / "pyproject.toml").is_file():
         document = read_toml(root / "pyproject.toml")
-        if table(document, "tool", "synth-deploy"):
+        if section(document, "tool", "synth-deploy"):
             return True
-        declared = str(table(document, "project").get("dependencies", ""))
+        declared = str(section(document, "project").get("dependencies", ""))
     for file in (requirements_file(root), root / "uv.lock"):
         declared += read_text(file) if file and file.is_file() else ""
     declared = declared.lower().replace("-", "_")
@@ -178,7 +179,7 @@ def workspace_root(root: Path) -> Path:
     for folder in root.parents:
         if (folder / "pyproject.toml").is_file():
             try:
-                workspace = table(read_toml(folder / "pyproject.toml"), "tool", "uv", "workspace")
+                workspace = section(read_toml(folder / "pyproject.toml"), "tool", "uv", "workspace")
             except PackagingError:
                 break
             members, excluded = (

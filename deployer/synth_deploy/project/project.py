@@ -14,6 +14,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from synth_deploy.common.errors import PackagingError, UsageError
+from synth_deploy.contract.json_values import section
 from synth_deploy.contract.rollouts import OWN_MODEL, OWN_PROVIDER
 from synth_deploy.project import layout
 from synth_deploy.project.configuration import read_settings, settings_from
@@ -21,7 +22,7 @@ from synth_deploy.project.git import Identity
 from synth_deploy.project.platform_settings import PlatformSettings, settings_of
 from synth_deploy.project.settings import Settings
 from synth_deploy.project.source import Sources, imported_packages
-from synth_deploy.project.text import parse_toml, read_text, read_toml, table
+from synth_deploy.project.text import parse_toml, read_text, read_toml
 from synth_deploy.runtime.deployment import TaskSpec
 
 SCRIPT_BLOCK = re.compile(r"(?m)^# /// script[ \t]*\r?\n((?:#(?: .*|\r)?\n)+?)# ///[ \t]*\r?$")
@@ -86,11 +87,11 @@ class Project:
     @cached_property
     def identity(self) -> Identity:
         """The signs that tell this project from another that deploys under the same name."""
-        return Identity.of(self.folder, self.root, table(self.pyproject, "project").get("name"), self.entry)
+        return Identity.of(self.folder, self.root, section(self.pyproject, "project").get("name"), self.entry)
 
     def python_version(self, supported: Sequence[str], default: str) -> str:
         """The Python version to run on: `default`, unless a flag or the project asks for another."""
-        declared = self.script if self.script is not None else table(self.pyproject, "project")
+        declared = self.script if self.script is not None else section(self.pyproject, "project")
         required = str(declared.get("requires-python", ""))
         allowed = [version for version in supported if _allows(required, version)]
         offer = f"This platform has Python {', '.join(supported)}."
@@ -219,13 +220,13 @@ def _with_own_models(settings: Settings) -> Settings:
     return settings.model_copy(update=dict.fromkeys(unnamed, f"{OWN_PROVIDER}/{OWN_MODEL}"))
 
 
-def _default_name(file: Path | None, folder: Path, root: Path, pyproject: Mapping[str, Any]) -> str:
+def _default_name(file: Path | None, folder: Path, root: Path, pyproject: dict[str, Any]) -> str:
     """The deployment's name from the task's file, or else from its package or folder."""
     if file and not _GENERIC_FILE_NAMES.fullmatch(file.stem):
         name = file.stem
     else:
         name = (
-            table(pyproject, "project").get("name") if folder in (root, root / "src") else ""
+            section(pyproject, "project").get("name") if folder in (root, root / "src") else ""
         ) or folder.name
     return re.sub(r"[^a-z0-9]+", "-", str(name).lower()).strip("-")[:32].strip("-") or "task"
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import tomlkit
 
 from synth_deploy.common.errors import UsageError
-from synth_deploy.project.text import read_toml, table
+from synth_deploy.contract.json_values import section
+from synth_deploy.project.text import read_toml
 
 # Files that every template shares.
 _COMMON = "common"
@@ -58,7 +59,7 @@ def _with_project_name(pyproject: str, folder: Path) -> str:
 
 def first_steps(folder: Path) -> list[str]:
     """The shell commands that take a new project to a URL, or to its first search."""
-    settings = table(read_toml(folder / "pyproject.toml"), "tool", "synth-deploy")
+    settings = section(read_toml(folder / "pyproject.toml"), "tool", "synth-deploy")
     steps = [f"export {name}=..." for name in settings.get("secrets", []) if name not in os.environ]
     if "command" in settings:
         build = _BUILD_RUST if (folder / "Cargo.toml").exists() else "npm install"

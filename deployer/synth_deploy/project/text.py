@@ -2,7 +2,6 @@
 
 import json
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,14 +49,6 @@ def parse_toml(text: str, source: object) -> dict[str, Any]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     return parse_toml(read_text(path), path)
-
-
-def table(document: Mapping[str, Any], *keys: str) -> dict[str, Any]:
-    """The nested table at `keys`, or an empty one."""
-    found: Any = document
-    for key in keys:
-        found = found.get(key) if isinstance(found, Mapping) else None
-    return found if isinstance(found, dict) else {}
 
 
 def listing(names: list[str]) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +13,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from synth_deploy.common.errors import PackagingError, UsageError
+from synth_deploy.contract.json_values import section
 from synth_deploy.project.layout import manifest_files, requirements_file, workspace_root
 from synth_deploy.project.project import SCRIPT_BLOCK, Project
-from synth_deploy.project.text import read_text, read_toml, table
+from synth_deploy.project.text import read_text, read_toml
 
 _INCLUDED = re.compile(r"(?m)^\s*(?:-r|-c|--requirement|--constraint)[ =]*(.+?)\s*(?:\s#.*)?$")
 # In `[tool.uv]`, and in a lock's `[manifest]`
@@ -47,7 +48,7 @@ def find_declaration(project: Project) -> Declaration | None:
     """The project's dependencies: from a script block, uv.lock, pyproject.toml or requirements.txt."""
     root, workspace = project.root, workspace_root(project.root)
     extras = [f"--extra={name}" for name in project.settings.extras]
-    described = table(project.pyproject, "project")
+    described = section(project.pyproject, "project")
     manifests = _read_existing(
         *(folder / name for folder in (root, workspace) for name in ("pyproject.toml", "uv.toml"))
     )
@@ -108,7 +109,7 @@ def find_declaration(project: Project) -> Declaration | None:
 
 def own_project(project: Project) -> list[str]:
     """The editable requirement for the project itself, if `uv run` would install it."""
-    packaged = table(project.pyproject, "tool", "uv").get("package", "build-system" in project.pyproject)
+    packaged = section(project.pyproject, "tool", "uv").get("package", "build-system" in project.pyproject)
     return [f"-e {project.root.as_uri()}"] if packaged and "project" in project.pyproject else []
 
 
@@ -122,16 +123,16 @@ class _Declared(NamedTuple):
 
 def _locked_declarations(project: Project, lock: Path) -> list[_Declared]:
     """The requirements of the project, of its chosen extras, and of each folder that the lock names."""
-    own, described = project.root / "pyproject.toml", table(project.pyproject, "project")
-    lists = [table(described, "optional-dependencies").get(each) for each in project.settings.extras]
+    own, described = project.root / "pyproject.toml", section(project.pyproject, "project")
+    lists = [section(described, "optional-dependencies").get(each) for each in project.settings.extras]
     declared = [_Declared(own, project.pyproject, each) for each in (*lists, described.get("dependencies"))]
-    sources = [table(package, "source") for package in read_toml(lock).get("package", [])]
+    sources = [section(package, "source") for package in read_toml(lock).get("package", [])]
     folders = {each[key] for each in sources for key in ("editable", "directory", "virtual") if key in each}
     for folder in sorted({".", *folders}):
         file = Path(os.path.normpath(lock.parent / folder / "pyproject.toml"))
         if file != own and file.is_file():
             document = read_toml(file)
-            declared.append(_Declared(file, document, table(document, "project").get("dependencies")))
+            declared.append(_Declared(file, document, section(document, "project").get("dependencies")))
     return declared
 
 
@@ -142,12 +143,12 @@ def _check_lock(lock: Path, declarations: list[_Declared], command: list[str]) -
     an override, return the uv command that must judge the lock too.
     """
     locked, text = read_toml(lock), read_text(lock)
-    settings = [table(each.document, "tool", "uv") for each in declarations]
-    has_rules = any(_RESOLUTION_RULES & each.keys() for each in (*settings, table(locked, "manifest")))
-    members = set(table(locked, "manifest").get("members", []))
+    settings = [section(each.document, "tool", "uv") for each in declarations]
+    has_rules = any(_RESOLUTION_RULES & each.keys() for each in (*settings, section(locked, "manifest")))
+    members = set(section(locked, "manifest").get("members", []))
     is_plain = not has_rules and " index = " not in text
     is_plain &= all(
-        canonicalize_name(name) in members for each in settings for name in table(each, "sources")
+        canonicalize_name(name) in members for each in settings for name in section(each, "sources")
     )
     for file, _, requirements in declarations:
         for requirement in parse_requirements(requirements if isinstance(requirements, list) else []):
@@ -206,10 +207,10 @@ def locked_versions(lock: Path | None) -> list[str]:
     return sorted(f"{name}=={version}" for name, version in pins if versions[name] == 1)
 
 
-def poetry_requirements(pyproject: Mapping[str, Any]) -> list[str]:
+def poetry_requirements(pyproject: dict[str, Any]) -> list[str]:
     """The names in `[tool.poetry.dependencies]`. Empty unless all come from the usual index."""
     found = []
-    for name, written in table(pyproject, "tool", "poetry", "dependencies").items():
+    for name, written in section(pyproject, "tool", "poetry", "dependencies").items():
         details = written if isinstance(written, dict) else {}
         if isinstance(written, list) or not details.keys() <= {"version", "extras", "optional", "markers"}:
             return []

@@ -48,7 +48,7 @@ async def trial_request(call: Send, answers: Json, policy: Json) -> Json:
         answer = await _once_loaded(call, Request.post(ROWS[0], query))
         (first,) = counted(_json_in(answer, ROWS[0]), "tasks", 1)
         row = {"task": {"task_id": task_id, "split": query["split"], **first}}
-    seed_prompt = section(section(answers, "/program"), "seed_candidate")
+    seed_prompt = section(answers, "/program", "seed_candidate")
     return rollout_request(task_name(section(answers, "/task_info")), row, seed_prompt, policy)
 
 
