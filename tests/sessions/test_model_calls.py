@@ -82,6 +82,9 @@ def replying(deployed):
     deployed.provider.edit = lambda reply: reply
 
 
+ITERATIONS = [{"type": "compaction", "input_tokens": 40_000}, {"type": "message", "input_tokens": 60_000}]
+
+
 def written(**cache):
     return {"input_tokens": 0, "output_tokens": 0, "cache_creation_input_tokens": 100_000, **cache}
 
@@ -100,8 +103,16 @@ def written(**cache):
         ),
         ({"usage": {"prompt_tokens": 7, "completion_tokens": 2, "cost": 0.25}}, 0.25),
         ({"usage": {"billed_units": {"input_tokens": 100_000}, "tokens": {"input_tokens": 1}}}, 0.25),
+        ({"usage": {"input_tokens": 60_000, "iterations": ITERATIONS}}, 0.25),
     ],
-    ids=["the model that answered", "cache writes", "the one-hour cache", "a stated cost", "billed units"],
+    ids=[
+        "the model that answered",
+        "cache writes",
+        "the one-hour cache",
+        "a stated cost",
+        "billed units",
+        "a compaction",
+    ],
 )
 def test_a_call_is_priced_by_what_its_reply_says(deployed, replying, fields, dollars):
     replying(**fields)

@@ -9,6 +9,7 @@ import json
 import math
 import re
 import struct
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -206,7 +207,7 @@ def _usage_numbers(events: list[Json]) -> dict[str, float]:
     for event in events:
         sections = [{name: event.get(name) for name in ("prompt_eval_count", "eval_count")}]  # Ollama
         sections += [
-            value
+            _with_iterations(value)
             for name, value in _fields(event, depth=2)
             if name.startswith("usage") or name == "billed_units"
         ]
@@ -216,6 +217,16 @@ def _usage_numbers(events: list[Json]) -> dict[str, float]:
                 name = name.replace("_", "").lower()
                 numbers[name] = value or numbers.get(name, 0)
     return numbers
+
+
+def _with_iterations(usage: Any) -> Any:
+    """Raise each total to its sum over `iterations`, since Anthropic leaves a compaction out of totals."""
+    if not (isinstance(usage, dict) and isinstance(iterations := usage.get("iterations"), list)):
+        return usage
+    sums = Counter[str]()
+    for name, value in _fields(iterations, depth=1):
+        sums[name] += value if type(value) is int else 0
+    return usage | (sums | Counter({name: value for name, value in usage.items() if type(value) is int}))
 
 
 def _stated_dollars(stated: dict[str, float]) -> float | None:
