@@ -158,7 +158,7 @@ class _Script:
         return reached[len(ran) :]
 
     def _skipped_by_import(self, owner: ModuleType) -> Iterator[ast.AST]:
-        """The script's code that has run so far, and that importing `owner` would not run."""
+        """The script's code that has run so far, in functions too, and that importing `owner` would skip."""
         for statement in self._body:
             if isinstance(statement, _FUNCTIONS):
                 if owner is not self.module:

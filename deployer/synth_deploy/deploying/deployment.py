@@ -82,7 +82,7 @@ class BaseDeployment:
 
     @property
     def serving(self) -> Revision:
-        """The record of the revision that takes traffic."""
+        """The revision that takes traffic, as of the last read of the deployment's record."""
         if revision := self._record.revision(self.revision):
             return revision
         raise UsageError(f"The first deploy of {self.name} has not finished.", hint="Deploy it again.")
@@ -103,7 +103,7 @@ class BaseDeployment:
         return SavedSettings.read(self._record, self.serving, self.description)
 
     def record(self) -> DeploymentRecord:
-        """Read the deployment's record afresh from the platform."""
+        """Read the deployment's record afresh. `url`, `serving` and `description` then follow that one."""
         self._record = self._registry.record()
         self._descriptions = {}
         return self._record

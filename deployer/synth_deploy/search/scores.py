@@ -53,7 +53,7 @@ def unread_objective_notes(scores: Iterable[Score]) -> Iterator[str]:
 
 
 def _feedback(result: Json) -> dict[str, str]:
-    """Collect what the task said of a rollout, by heading."""
+    """Return a rollout's output, trace and feedback by heading, shortened and with secrets hidden."""
     details = section(section(result, "reward_info"), "details")
     said = result.get("actionable_side_info") or result.get("feedback")
     by_module = section(section(result, "actionable_side_info"), "by_module")

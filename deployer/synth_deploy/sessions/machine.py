@@ -91,8 +91,9 @@ class DeploymentService(MachineService):
         platform, name = deployment.platform, deployment.name
         self._link, self.is_outdated = _link_to(deployment, record), record.is_outdated
         store = SessionStore(Stores.open(partial(platform.store, name)), self._link)
-        self.platform = PlatformLauncher(store, platform.runner_queue(name), lambda: not self.is_stopped())
-        super().__init__(store, self.platform)
+        queue = platform.runner_queue(name)
+        self._on_platform = PlatformLauncher(store, queue, lambda: not self.is_stopped())
+        super().__init__(store, self._on_platform)
 
     def link(self) -> Link:
         # Every new session and run asks for this first. An earlier release could not read what they store.
@@ -106,32 +107,38 @@ class DeploymentService(MachineService):
         return partial(TaskClient, self.deployment.url, self.deployment.token), self.deployment.description
 
     def choose_runner(self, session: SessionRecord) -> RunnerChoice:
-        """Choose the platform if the proposer's key was deployed. No key is uploaded for a session."""
+        """Choose the platform or this machine: as `--runner` says, or else by where the proposer works.
+
+        The platform gets an evaluation, a script's own proposer, a session that ran there before, and a
+        proposer whose key was deployed and which is not on loopback. No key is uploaded for a session.
+        """
         request = session.request
         if request.runner == "here":
             return self._choose_this_machine(session, "as --runner asks")
         if session.is_evaluation:
-            return RunnerChoice(self.platform)
+            return RunnerChoice(self._on_platform)
         if request.proposes_in_task:
-            return RunnerChoice(self.platform, "beside the script's proposer")
+            return RunnerChoice(self._on_platform, "beside the script's proposer")
         is_asked = ON_PLATFORM in (request.runner, session.runner)
         record, description = self.deployment.record(), self.deployment.description
         variables = deployment_variables(record, description, self._likely_secrets(), request)
         endpoint = proposer_endpoint(request, variables)
         if is_asked:
-            return RunnerChoice(self.platform, "as --runner asks", None if endpoint else missing_key(request))
+            return RunnerChoice(
+                self._on_platform, "as --runner asks", None if endpoint else missing_key(request)
+            )
         if not (endpoint and endpoint.key):
             return self._choose_this_machine(
                 session, "because the deployment was not given the proposer's key"
             )
         if is_loopback(endpoint.url):
             return self._choose_this_machine(session, "because the proposer's endpoint is on loopback")
-        return RunnerChoice(self.platform, "because the proposer's key is there")
+        return RunnerChoice(self._on_platform, "because the proposer's key is there")
 
     def prepare(self, session: SessionRecord, launcher: Launcher) -> None:
         if self.is_stopped():
             raise SessionError(f"{self.deployment.name} is stopped.", hint="Deploy it again to serve it.")
-        if launcher is self.platform:
+        if launcher is self._on_platform:
             upload_libraries(self.deployment, self.store)
         elif not (session.is_evaluation or _has_working_key(session, self.deployment.record())):
             self.revoke_key(session)

@@ -64,7 +64,10 @@ def register(deployment: BaseDeployment, settings: Settings, reporter: Reporter,
 def create(
     deployment: BaseDeployment, options: Mapping[str, Any], reporter: Reporter, *, start: bool
 ) -> Session:
-    """Create a deployment's next session. `options` are settings, or fields of the sessions API."""
+    """Create a deployment's next session, or return its live one if that has the same settings.
+
+    `options` are settings, or fields of the sessions API. With `start`, it starts without asking.
+    """
     deployment.record().check_is_current_release()
     service = deployment_service(deployment)
     api_fields = SessionRequest.model_fields.keys() - SETTINGS - {"container_url"}

@@ -283,6 +283,7 @@ class _RunJournal:
         self._store.update(self.session_id, save, {key: event})
 
     def wanted(self) -> State:
+        """The session's status, or `paused` once a later run has begun. Raises `Stop` if we must leave."""
         if self._stopped.is_set() or time.time() > self._stops_at:
             raise Stop
         status, run = self._store.status(self.session_id)

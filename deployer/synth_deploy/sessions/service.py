@@ -5,6 +5,7 @@
                 └── paused           (a failed session can be resumed too)
 
 The service only changes the record in the `store`, and asks one of the `launchers` for a `runner`.
+Its subclasses are in `machine.py` for the user's machine, and in `in_deployment.py` for a deployment.
 """
 
 import math
@@ -72,7 +73,7 @@ class Service(ABC):
         return {}
 
     def prepare(self, session: SessionRecord, launcher: Launcher) -> None:
-        """Give a session what its runner will need, or refuse. The session is not `running` yet."""
+        """A hook before `running` is stored: provide the runner's libraries or URL key, or refuse."""
         return
 
     def revoke_key(self, session: SessionRecord) -> None:

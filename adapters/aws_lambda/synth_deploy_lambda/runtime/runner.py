@@ -1,7 +1,7 @@
 """The entry point of the function that runs a deployment's sessions.
 
-One message stays in the queue for a whole run, and comes back after a crash or at the time limit. It is
-never sent again: Lambda takes a chain of sends for a loop, and cuts it at 16.
+One message stays in the queue for a whole run, and comes back after a crash or at the time limit. This
+function never sends it again: Lambda takes a chain of sends for a loop, and cuts it at 16.
 """
 
 import math

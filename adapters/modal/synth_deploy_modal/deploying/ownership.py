@@ -89,7 +89,10 @@ class DeploymentObjects:
         return bool(self._app_if_ours(self.names.base)) or self._is_marked()
 
     def claim_names(self) -> None:
-        """Reserve the deployment's names by deploying an empty gateway app. Fails if one is taken."""
+        """Reserve the deployment's names by deploying an empty gateway app.
+
+        Fails if a secret or a store has one of them, and the deployment is not marked as ours.
+        """
         is_marked, secrets, stores = together(self._is_marked, self.secrets, self._stores)
         if not is_marked and (existing := [*secrets, *stores]):
             raise _name_taken_error(str(existing[0]))

@@ -108,7 +108,7 @@ class _NamedObject(Generic[H]):
         return retry_refused(wait, min(seconds, RATE_LIMIT_SECONDS))
 
     async def _find(self) -> H:
-        """Ask Modal which object has the name now."""
+        """Ask Modal which object has the name now, and cache the answer. Raises if there is none."""
         try:
             await (handle := self._from_name()).hydrate.aio()
         except NotFoundError:

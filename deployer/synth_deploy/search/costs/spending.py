@@ -63,7 +63,10 @@ def dollars_text(dollars: float | None, estimated: bool = False) -> str:
 
 
 def total_text(amounts: Sequence[float | None], estimated: bool = False) -> str:
-    """Format the sum of some amounts. Unknown ones are counted beside it: `$1.20, and 2 of unknown cost`."""
+    """Format the sum of some amounts. Unknown ones are counted beside it: `$1.20, and 2 of unknown cost`.
+
+    It is just `unknown` if the known ones beside them add nothing.
+    """
     unknown = amounts.count(None)
     known = dollars_text(sum(filter(None, amounts)), estimated)
     if unknown and not any(amounts):

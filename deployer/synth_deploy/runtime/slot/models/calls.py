@@ -63,7 +63,7 @@ def is_model_call(url: str, body: bytes) -> bool:
 
 
 def is_stream(status: int, content_type: str | None) -> bool:
-    """Tell whether a reply is one that the task reads as it arrives."""
+    """Tell whether a reply is streamed: a 200 whose content type names a stream or NDJSON."""
     return status == 200 and bool(re.search("stream|ndjson", content_type or ""))
 
 

@@ -110,7 +110,8 @@ class Connection(ABC):
         """Read what the server sent. No bytes means that it has closed the connection."""
 
     @abstractmethod
-    def _read_request(self, data: bytes) -> None: ...
+    def _read_request(self, data: bytes) -> None:
+        """Read the next bytes that the client sends. Each byte comes here only once."""
 
 
 class _Http1(Connection):

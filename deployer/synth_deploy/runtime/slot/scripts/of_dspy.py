@@ -85,7 +85,7 @@ class _LazyResults(UserList[Any]):
 
 
 def _without_credentials(state: Json) -> Json:
-    """Leave out of a saved predictor each option of its model that could hold a credential.
+    """Cut a saved predictor's model options down, in place, to numbers and those known to be no secret.
 
     DSPy leaves out only `api_key`, and saves headers, other providers' keys and a URL's password.
     """

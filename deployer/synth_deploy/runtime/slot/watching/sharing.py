@@ -277,7 +277,7 @@ def _port_marker(port: int) -> str:
 
 
 def _describe(address: Any) -> str:
-    """Name a socket's address for a message."""
+    """Name a socket's address for a message: `port 8000`, or a Unix socket's path."""
     return f"port {address[1]}" if isinstance(address, tuple) else repr(os.fsdecode(address))
 
 

@@ -192,7 +192,10 @@ class _Call:
         )
 
     async def _wait_to_send(self, seconds: float) -> bool:
-        """Wait for these seconds, and then for the pace. Return False if the task stops waiting."""
+        """Wait for these seconds, and then for the pace. Return False if the task stops waiting.
+
+        A call that cannot wait is only counted as sent.
+        """
         if not self._can_wait:
             self._endpoint.pace.sent(self.sent_at)
             return True
