@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.harness import unused_port, write_files
-from tests.support.tasks import SECRET, reward
+from tests.support.tasks import MEET, SECRET, reward
 
 pytestmark = pytest.mark.on("local")
 
@@ -108,7 +108,7 @@ def rollout(request: dict):
     assert rewards(deploy(source, "--timeout", 4, "--no-check"), count=6) == list(range(6))
 
 
-def test_every_import_orders_its_rows_alike_and_later_draws_differ(deploy):
+def test_every_import_orders_its_rows_alike_and_later_draws_differ(deploy, tmp_path):
     source = """
 import random
 keeps_it_from_forking = open(__file__)
@@ -116,12 +116,13 @@ ROWS = list({f"row {n}" for n in range(20)})
 random.shuffle(ROWS)
 (own := random.Random()).shuffle(ROWS)
 @app.post("/rollout")
-def rollout():
-    time.sleep(3)
+def rollout(request: dict):
+    meet_another_process(request)
     return {"reward": 1, "rows": ROWS, "draws": [random.random(), own.random()], "pid": os.getpid()}
 """
-    deployed = deploy(source, "--no-check")
-    results = [deployed.wait(each) for each in [deployed.submit() for _ in range(3)]]
+    deployed = deploy(MEET + source, "--no-check")
+    ids = [deployed.submit(meeting=str(tmp_path / "meeting")) for _ in range(3)]
+    results = [deployed.wait(each) for each in ids]
     assert len({each["pid"] for each in results}) > 1
     assert len({tuple(each["rows"]) for each in results}) == 1
     assert len({draw for each in results for draw in each["draws"]}) == 6

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import subprocess
 import time
 
 import httpx
@@ -10,7 +9,8 @@ import psutil
 import pytest
 
 from synth_deploy.runtime.lease import LEASE_SECONDS
-from tests.support.harness import COMMAND, Site, eventually, fresh_name, write_files
+from tests.cli.terminal import running
+from tests.support.harness import Site, eventually, fresh_name, write_files
 from tests.support.tasks import copy_task, ledger_pids, reward
 
 BROKEN_ROLLOUT = """
@@ -153,14 +153,12 @@ def test_an_interrupted_redeploy_leaves_the_old_revision_and_then_converges(site
     old = site.deploy(task, "--env", "EDITION=1", "--no-check")
     orders = {"ledger": str(ledger), "until": str(gate)}
     task.write_text(task.read_text().replace('request.get("metadata", {})', repr(orders)))
-    command = [COMMAND, site.platform, task, "--env", "EDITION=1", "--name", old.name, "--no-session"]
-    with subprocess.Popen(
-        command, env=site.env, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
+    arguments = (site.platform, task, "--env", "EDITION=1", "--name", old.name, "--no-session")
+    with running(site, *arguments) as command:
         eventually(lambda: ledger_pids(ledger), seconds=200)
-        process.send_signal(how)
+        status = command.finish(how)
     gate.touch()
-    assert process.returncode != 0
+    assert status != 0
     assert old.rollout()["synth_deploy"]["revision"] == old.revision
     new = site.deploy(task, "--env", "EDITION=1", "--name", old.name)
     assert old.rollout()["synth_deploy"]["revision"] == new.revision != old.revision

@@ -3,8 +3,6 @@
 import json
 import random
 import signal
-import subprocess
-import sys
 
 import httpx
 import pytest
@@ -44,10 +42,7 @@ HOLDER = """
 
 
 def started(machine, script, *arguments):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    process = subprocess.Popen(
-        [sys.executable, script, *map(str, arguments)], env=machine.env, text=True, **pipes
-    )
+    process = machine.start_piped(script, *arguments)
     assert process.stdout.readline(), process.communicate()[1]
     return process
 

@@ -11,17 +11,15 @@ import psutil
 import pytest
 
 from tests.support.harness import eventually, fresh_name, unused_port, write_files
-from tests.support.tasks import copy_task, reward
+from tests.support.tasks import PLAIN_APP, copy_task, reward
 
 pytestmark = pytest.mark.loopback
 newest_python = pytest.mark.newest_python  # For what the slot sees through the interpreter's hooks
 COMPANY = 8
-APP = """
+APP = f"""{PLAIN_APP}
 import os, random, subprocess, sys, time
 from pathlib import Path
-from fastapi import FastAPI
 HERE = Path(__file__).parent
-app = FastAPI()
 """
 ROWS = """
 app.get("/taskset")(lambda: {"splits": {"train": 30}})
@@ -47,7 +45,7 @@ def habits(account, tmp_path_factory):
 @pytest.fixture
 def project(tmp_path):
     def project(source, **files):
-        files = {"task.py": APP + source, "requirements.txt": "fastapi", **files}
+        files = {"task.py": APP + source, "requirements.txt": "starlette", **files}
         return write_files(tmp_path / "task", files) / "task.py"
 
     return project
@@ -269,7 +267,7 @@ def rollout(request: dict):
     return {"reward": 1}
 uvicorn.run(app, port=int(os.environ["PORT"]))
 """
-    write_files(tmp_path / "task", {"task.py": APP + source, "requirements.txt": "fastapi\nuvicorn"})
+    write_files(tmp_path / "task", {"task.py": APP + source, "requirements.txt": "starlette\nuvicorn"})
     flags = ("--command", "python task.py", "--no-check", "--attempts", 1)
     deployed = site.deploy(tmp_path / "task", *flags, *size)
     if (company := 3 * cores) > 32:
@@ -370,7 +368,7 @@ GENERATOR = numpy.random.default_rng(SEED)
 rows = functools.cache(lambda: GENERATOR.permutation(30).tolist())
 app.get("/expected")(lambda: numpy.random.default_rng(SEED).permutation(30).tolist())
 """
-    deployed = site.deploy(project(source + ROWS, **{"requirements.txt": "fastapi\nnumpy"}))
+    deployed = site.deploy(project(source + ROWS, **{"requirements.txt": "starlette\nnumpy"}))
     tasks = deployed.http.post("/taskset/tasks", json={"task_ids": [f"train:{n}" for n in range(30)]}).json()
     assert [each["n"] for each in tasks["tasks"]] == deployed.http.get("/expected").json()
 
@@ -390,7 +388,7 @@ MODE = Settings().mode
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_a_variable_that_was_not_passed_stops_the_deploy(site, project, read):
     source = f'{read}\napp.post("/rollout")(lambda: {{"reward": MODE == "strict"}})'
-    task = project(source, **{"requirements.txt": "fastapi\npydantic-settings"})
+    task = project(source, **{"requirements.txt": "starlette\npydantic-settings"})
     stopped = site.run("local", task, "--no-session", env={"JUDGE_MODE": "strict"})
     assert stopped.returncode == 5
     assert all(

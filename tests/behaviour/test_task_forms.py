@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.support.harness import write_files
-from tests.support.tasks import copy_task, reward
+from tests.support.tasks import MEET, copy_task, reward
 
 CONTAINER = """
 from synth_containers import Container
@@ -91,19 +91,19 @@ def test_a_callback_of_candidate_and_task(site, tmp_path):
 @pytest.mark.on("local")
 def test_numpy_generators_differ_between_slots_unless_seeded(site, tmp_path):
     source = """
-import os, random, time
+import os, random
 import numpy as np
 FREE, FIXED = np.random.default_rng(), np.random.default_rng(5)
 random.seed(9)
 @container.rollout
 def rollout(request):
-    time.sleep(1)
+    meet_another_process(request)
     draws = {"free": [np.random.rand(), FREE.random()], "fixed": [FIXED.random(), random.random()]}
     return {"reward": 1, "parent": os.getppid(), "pid": os.getpid(), **draws}
 """
     write_files(tmp_path, {"requirements.txt": "numpy\nsynth-containers\n"})
-    deployed = deploy(site, tmp_path, source, "--no-check")
-    results = [deployed.wait(each) for each in [deployed.submit() for _ in range(4)]]
+    deployed, meeting = deploy(site, tmp_path, MEET + source, "--no-check"), str(tmp_path / "meeting")
+    results = [deployed.wait(each) for each in [deployed.submit(meeting=meeting) for _ in range(4)]]
     firsts = list({each["pid"]: each for each in reversed(results)}.values())
     assert len(firsts) > 1
     assert len({each["parent"] for each in results}) == 1, "numpy should not stop the fork"
@@ -114,7 +114,7 @@ def rollout(request):
 @pytest.mark.on("local")
 def test_numpy_shuffles_alike_in_every_import_and_draws_differently_later(site, tmp_path):
     source = """
-import os, secrets, time
+import os, secrets
 import numpy as np
 keeps_it_from_forking = open(__file__)
 FREE = np.random.default_rng()
@@ -122,14 +122,14 @@ ROWS = np.random.permutation(FREE.permutation(20)).tolist()
 TOKEN = secrets.randbits(64)
 @container.rollout
 def rollout(request):
-    time.sleep(3)
+    meet_another_process(request)
     draws = [np.random.rand(), FREE.random(), np.random.default_rng().random()]
     return {"reward": 1, "rows": ROWS, "draws": draws, "token": TOKEN, "pid": os.getpid()}
 """
     write_files(tmp_path, {"requirements.txt": "numpy\nsynth-containers\n"})
-    deployed = deploy(site, tmp_path, source, "--no-check")
+    deployed, meeting = deploy(site, tmp_path, MEET + source, "--no-check"), str(tmp_path / "meeting")
     deployed.wait(deployed.submit())
-    results = [deployed.wait(each) for each in [deployed.submit() for _ in range(4)]]
+    results = [deployed.wait(each) for each in [deployed.submit(meeting=meeting) for _ in range(4)]]
     assert len({each["token"] for each in results}) == len({each["pid"] for each in results}) > 1
     assert len({tuple(each["rows"]) for each in results}) == 1
     assert len({draw for each in results for draw in each["draws"]}) == 12

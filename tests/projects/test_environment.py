@@ -1,20 +1,21 @@
 """A deployed task finds what it would find under `uv run`."""
 
+from textwrap import dedent
+
 import pytest
 
 from tests.packaging.samples import wheel
 from tests.support.harness import write_files
+from tests.support.tasks import PLAIN_APP
 
 TASK = """
     import pickle, subprocess, sys, sysconfig
     from pathlib import Path
-    from fastapi import FastAPI
 
     class Grader:
         score = 7
 
     GRADER = pickle.loads(Path("grader.pickle").read_bytes())
-    app = FastAPI()
     app.get("/program")(lambda: {"seed_candidate": {"system": "Be right."}})
     app.post("/rollout")(lambda: {"status": "completed", "reward_info": {"outcome_reward": 1}})
 
@@ -44,7 +45,7 @@ JUDGE = {
 def seen(account, tmp_path_factory):
     task = tmp_path_factory.mktemp("environment")
     wheel(task / "vendor", "judge", files=JUDGE)
-    files = {"task.py": TASK, "requirements.txt": "-f vendor\njudge\nfastapi"}
+    files = {"task.py": PLAIN_APP + dedent(TASK), "requirements.txt": "-f vendor\njudge\nstarlette"}
     write_files(task, files | {"grader.pickle": b"c__main__\nGrader\n."})
     return account.deploy(task).http.get("/seen").raise_for_status().json()
 

@@ -1,20 +1,20 @@
 """A task that needs a left-out file stops, however it reaches the file. One that does not is left alone."""
 
+from textwrap import dedent
+
 import pytest
 
 from tests.cli.terminal import running
 from tests.support.harness import fresh_name, write_files
-from tests.support.tasks import reward
+from tests.support.tasks import PLAIN_APP, reward
 
 # The code comes with the request, so no reading of the source could have found its paths.
 TASK = """
     import ctypes, glob, importlib, os, shutil, sqlite3, subprocess, sys, tempfile
     from pathlib import Path
-    from fastapi import FastAPI
 
     HERE = Path(__file__).resolve().parent
     NEIGHBOUR = "beside"
-    app = FastAPI()
     app.get("/program")(lambda: {"seed_candidate": {"system": "Be right."}})
 
     def score(code):
@@ -37,8 +37,8 @@ IGNORED += ["run.log", "made.txt", "cache.json", "outputs/old.json", "logs/old.l
 FILES = dict.fromkeys(
     [*IGNORED, ".prompts/a.txt", "array/.shape", "credentials.json", "../beside/a.txt", "waived.txt"], "1"
 ) | {
-    "task.py": TASK,
-    "requirements.txt": "fastapi\npython-dotenv",
+    "task.py": PLAIN_APP + dedent(TASK),
+    "requirements.txt": "starlette\npython-dotenv",
     ".gitignore": "*.json\n*.db\n*.log\ncorpus\ngenerated.py\ncolorsys\nmade.txt\noutputs\nlogs\nwaived.txt",
     ".env": "MY_API_KEY=1",
     ".venv/pyvenv.cfg": "",
@@ -143,10 +143,10 @@ def test_a_walk_over_the_project_passes_hidden_folders_and_the_flag_gives_the_fi
 
 @pytest.mark.on("local")
 def test_a_command_that_needs_one_stops_too(site, tmp_path):
-    server = TASK + "\n    import uvicorn; uvicorn.run(app, port=int(os.environ['PORT']))"
+    server = PLAIN_APP + dedent(TASK) + "import uvicorn; uvicorn.run(app, port=int(os.environ['PORT']))"
     files = {
         "server.py": server,
-        "requirements.txt": "fastapi\nuvicorn",
+        "requirements.txt": "starlette\nuvicorn",
         ".gitignore": "*.json",
         "a.json": "",
     }

@@ -63,6 +63,7 @@ def test_a_dspy_program_gets_its_optimized_program_back(site, project, model):
         )
 
 
+@pytest.mark.on("local", "lambda")  # Each cloud has one of gepa's two functions.
 def test_gepa_optimize_returns_its_usual_result(site, project, model):
     result = optimize(site, project("adapter"), model)
     returned = json.loads(result.stdout.splitlines()[-1])
@@ -75,6 +76,7 @@ def test_gepa_optimize_returns_its_usual_result(site, project, model):
     assert re.search(r"Not used: .*callbacks", result.stderr)
 
 
+@pytest.mark.on("local", "modal")
 def test_optimize_anything_with_a_function_as_its_proposer(site, project, model):
     folder = project(
         "anything",

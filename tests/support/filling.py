@@ -1,13 +1,12 @@
 """Fills a deployment's store with copies of a real rollout, since running so many would take minutes.
 
-Usage: python -m tests.support.filling NAME PLATFORM ROLLOUT FIRST LAST
+Usage: python filling.py NAME PLATFORM ROLLOUT FIRST LAST
 
 It also leaves the job `tallying`, which a poll has a worker run, and after which that worker tallies.
 """
 
 import asyncio
 import random
-import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -16,7 +15,6 @@ from synth_deploy import Deployment
 from synth_deploy.runtime.rollouts.records import End, Job
 from synth_deploy.runtime.rollouts.tally import note_end
 from synth_deploy.runtime.store import AsyncStore, Purpose
-from tests.support.harness import ROOT
 
 AT_ONCE = 16
 
@@ -24,7 +22,8 @@ AT_ONCE = 16
 def fill(deployed, original, numbers):
     """Each copy takes `number % 100` seconds, and every tenth has failed."""
     arguments = [deployed.name, deployed.site.platform, original, str(numbers.start), str(numbers.stop)]
-    subprocess.run([sys.executable, "-m", __name__, *arguments], env=deployed.site.env, cwd=ROOT, check=True)
+    done = deployed.site.run_script(__file__, *arguments)
+    assert done.returncode == 0, done.stderr
 
 
 async def copy(store, original, numbers):

@@ -147,6 +147,14 @@ class Site:
             streams = {"stdin": nothing.fileno(), "stdout": stdout, "stderr": stderr}
             return start(command, env=env, cwd=cwd or self.home, **streams)
 
+    def start_piped(self, *args):
+        """Leaves the command or a script running, with its three streams open as text."""
+        command = [*map(str, args)]
+        if parent := self._parent(self.env):
+            return parent.fork_with_pipes(_RUN_THE_FILE, command, env=self.env, cwd=self.home)
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return subprocess.Popen([sys.executable, *command], env=self.env, cwd=self.home, text=True, **pipes)
+
     def orders(self, env):
         """The socket on which to order a fork with these variables. None if it must start afresh."""
         return (parent := self._parent(env)) and parent.orders

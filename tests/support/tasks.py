@@ -9,6 +9,34 @@ from tests.support.harness import ROOT
 
 SECRET = "sk-do-not-show-4f9a"
 TICKETS = ROOT / "tests/tasks/tickets/task.py"
+# The start of a task's source. Its `app` has FastAPI's two decorators, and imports in a fifth of the time.
+PLAIN_APP = """
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import JSONResponse
+
+def routes_for(method):
+    def add(path, answer):
+        async def endpoint(call):
+            body = [await call.json()] if answer.__code__.co_argcount else []
+            return JSONResponse(await run_in_threadpool(answer, *body))
+        app.add_route(path, endpoint, [method])
+    return lambda path: lambda answer: add(path, answer)
+
+app = Starlette()
+app.get, app.post = routes_for("GET"), routes_for("POST")
+"""
+# For a task's source. It proves that two processes run rollouts at once, however slowly they start.
+MEET = """
+import os, pathlib, time
+
+def meet_another_process(request):
+    if meeting := request.get("meeting"):
+        with open(meeting, "a") as file:
+            print(os.getpid(), file=file)
+        while len(set(pathlib.Path(meeting).read_text().split())) < 2:
+            time.sleep(0.05)
+"""
 
 
 def copy_task(name, folder):

@@ -42,6 +42,11 @@ for name in ("executable", "prefix", "exec_prefix"):
     setattr(sys, name, getattr(sys, name).replace(image, root))
 del sys.modules["modal._container_entrypoint"]
 """
+# Otherwise both sides work through each call's headers bit by bit, in Python.
+_NO_HUFFMAN_CODE = """
+import functools, hpack
+hpack.Encoder.encode = functools.partialmethod(hpack.Encoder.encode, huffman=False)
+"""
 _parents, _starting = {}, threading.Lock()
 
 
@@ -106,7 +111,7 @@ class Container:
         if self._signalled:
             return
         if parent:
-            start = functools.partial(parent.fork, _MOVE_IN + _BOOT, ["-c"])
+            start = functools.partial(parent.fork, _MOVE_IN + _NO_HUFFMAN_CODE + _BOOT, ["-c"])
         else:
             command = [self.root / "usr/local/bin/python", "-c", _BOOT]
             start = functools.partial(subprocess.Popen, command, start_new_session=True)

@@ -60,22 +60,25 @@ class Parent:
     def run(self, code, argv, *, env, cwd, input, timeout):
         """As `subprocess.run` with its output captured as text."""
         fork = self.fork_with_pipes(code, argv, env=env, cwd=cwd)
-        with fork.stdout, fork.stderr, ThreadPoolExecutor() as readers:
-            try:
-                texts = readers.submit(fork.stdout.read), readers.submit(fork.stderr.read)
-                with suppress(BrokenPipeError), fork.stdin:
-                    fork.stdin.write(input)
-                return subprocess.CompletedProcess(argv, fork.wait(timeout), *(t.result() for t in texts))
-            finally:
-                fork.kill()
+        stdout, stderr = fork.communicate(input, timeout)
+        return subprocess.CompletedProcess(argv, fork.returncode, stdout, stderr)
 
     def _close(self):
         self.orders.close()
         self._process.wait()
 
 
+def _read_to_the_end(pipe):
+    if pipe is None:
+        return None
+    with pipe:
+        return pipe.read()
+
+
 class Fork:
     """Orders a fork, and then answers as a `subprocess.Popen` does. `fds` begins with its streams."""
+
+    stdin = stdout = stderr = None
 
     def __init__(self, orders, code, args, env, cwd, fds):
         line, theirs = socket.socketpair()
@@ -98,11 +101,19 @@ class Fork:
                     self.returncode = int(self._line.read())
         return self.returncode
 
-    def communicate(self):
-        """For one whose output goes elsewhere."""
-        if self.stdin:
-            self.stdin.close()
-        self.wait()
+    def communicate(self, input="", timeout=None):
+        """Unlike `Popen`, it kills a process that runs out of time."""
+        with ThreadPoolExecutor() as readers:
+            try:
+                texts = [readers.submit(_read_to_the_end, pipe) for pipe in (self.stdout, self.stderr)]
+                if self.stdin and not self.stdin.closed:
+                    with suppress(BrokenPipeError), self.stdin:
+                        if input:
+                            self.stdin.write(input)
+                self.wait(timeout)
+                return tuple(text.result() for text in texts)
+            finally:
+                self.kill()
 
     def poll(self):
         with suppress(subprocess.TimeoutExpired):
