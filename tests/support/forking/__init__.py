@@ -69,8 +69,6 @@ class Parent:
 
 
 def _read_to_the_end(pipe):
-    if pipe is None:
-        return None
     with pipe:
         return pipe.read()
 
@@ -102,16 +100,18 @@ class Fork:
         return self.returncode
 
     def communicate(self, input="", timeout=None):
-        """Unlike `Popen`, it kills a process that runs out of time."""
+        """Unlike `Popen`, it kills a process that runs out of time. With no pipes, it works at exit too."""
         with ThreadPoolExecutor() as readers:
             try:
-                texts = [readers.submit(_read_to_the_end, pipe) for pipe in (self.stdout, self.stderr)]
+                texts = [
+                    pipe and readers.submit(_read_to_the_end, pipe) for pipe in (self.stdout, self.stderr)
+                ]
                 if self.stdin and not self.stdin.closed:
                     with suppress(BrokenPipeError), self.stdin:
                         if input:
                             self.stdin.write(input)
                 self.wait(timeout)
-                return tuple(text.result() for text in texts)
+                return tuple(text and text.result() for text in texts)
             finally:
                 self.kill()
 
