@@ -112,6 +112,14 @@ def test_the_scripts_choices_are_defaults_that_flags_overrule(site, project, mod
     assert {name for name, _, _ in model.calls} == {"gpt-4o-mini", "gpt-4.1-mini"}
 
 
+def test_the_url_starts_a_session_with_the_scripts_own_proposer(site, project, model):
+    deployed = site.deploy(project("adapter") / "train.py", *SECRETS, env=model.env, session=True)
+    route = f"/api/v1/online/sessions/{deployed.info['session']['session_id']}"
+    assert deployed.http.patch(route, json={"state": "running"}).json().get("status") == "running"
+    eventually(lambda: deployed.http.get(route).json()["status"] == "completed")
+    assert "gpt-4.1" in {name for name, _, _ in model.calls}
+
+
 def test_arguments_reach_eval_and_last_through_a_redeploy(site, project, model):
     folder = project(
         "adapter",

@@ -12,7 +12,7 @@ from synth_deploy.contract.client import TaskClient, TaskError, rollout_route
 from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.rollouts import OPEN_STATUSES, seconds_of
 from synth_deploy.contract.routes import NO_ROUTE
-from synth_deploy.search.journal import Dialect, Journal, Stop
+from synth_deploy.search.journal import Journal, Stop, SubmitStyle
 
 # A task that ignores async mode holds the connection for its whole rollout.
 _ROLLOUT_SECONDS = 3600
@@ -25,8 +25,8 @@ _ABOUT_THE_MODE = re.compile(r"sync|mode\b", re.IGNORECASE)
 
 def expect_deployment(journal: Journal) -> None:
     """Record that the task is a deployment, so that a first rollout whose reply is lost counts only once."""
-    if not journal.find(Dialect):
-        journal.record("dialect", Dialect(keeps_ids=True))
+    if not journal.find(SubmitStyle):
+        journal.record("dialect", SubmitStyle(keeps_ids=True))
 
 
 class Delivery:
@@ -39,14 +39,14 @@ class Delivery:
 
     @property
     def keeps_ids(self) -> bool:
-        """Whether the task is known to keep our ids. See `Dialect`."""
-        return (self._journal.find(Dialect) or Dialect()).keeps_ids
+        """Whether the task is known to keep our ids. See `SubmitStyle`."""
+        return (self._journal.find(SubmitStyle) or SubmitStyle()).keeps_ids
 
     def submit(self, request: Json) -> Json | httpx.Response:
         """Send a rollout. Return its state or result, or else the answer that refused it."""
         self._journal.flush()
-        known = self._journal.find(Dialect)
-        route, mode = (known.route, known.mode) if known else (Dialect.route, Dialect.mode)
+        known = self._journal.find(SubmitStyle)
+        route, mode = (known.route, known.mode) if known else (SubmitStyle.route, SubmitStyle.mode)
         reply = self._post(route, mode, request)
         if not known and reply.status_code in (404, 405):
             reply = self._post(route := "/rollouts", mode, request)
@@ -57,9 +57,9 @@ class Delivery:
             return reply
         state = self._client.json(reply, route)
         same_id = (state.get("rollout_id") or request["rollout_id"]) == request["rollout_id"]
-        dialect = Dialect(route, mode, keeps_ids=same_id and state.get("status") in OPEN_STATUSES)
-        if dialect != self._journal.find(Dialect):
-            self._journal.record("dialect", dialect)
+        style = SubmitStyle(route, mode, keeps_ids=same_id and state.get("status") in OPEN_STATUSES)
+        if style != self._journal.find(SubmitStyle):
+            self._journal.record("dialect", style)
         return state
 
     def collect(self, rollout_id: str) -> Json | None:

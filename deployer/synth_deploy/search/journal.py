@@ -158,7 +158,7 @@ class TaskSnapshot:
 
 
 @dataclass(frozen=True)
-class Dialect:
+class SubmitStyle:
     """How the task takes rollouts."""
 
     route: str = "/rollout"
@@ -167,7 +167,7 @@ class Dialect:
     """Whether it can be asked for a rollout by our id. Then a rollout that it lacks never arrived."""
 
 
-Entry = Rollout | Proposal | Generation | Choice | TaskSnapshot | Dialect
+Entry = Rollout | Proposal | Generation | Choice | TaskSnapshot | SubmitStyle
 E = TypeVar("E", bound=Entry)
 
 _TYPES: dict[str, type[Entry]] = {
@@ -176,7 +176,7 @@ _TYPES: dict[str, type[Entry]] = {
     "generation": Generation,
     "choice": Choice,
     "task": TaskSnapshot,
-    "dialect": Dialect,
+    "dialect": SubmitStyle,
 }
 _TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}
 

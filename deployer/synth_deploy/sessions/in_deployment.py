@@ -120,7 +120,8 @@ class GatewayService(Service):
         if session.is_evaluation:
             return None
         variables = deployment_variables(record, self._description(record), {}, request)
-        return obstacle(request, variables) if proposer_endpoint(request, variables) else missing_key(request)
+        has_proposer = request.proposes_in_task or proposer_endpoint(request, variables)
+        return obstacle(request, variables) if has_proposer else missing_key(request)
 
     def _record(self) -> DeploymentRecord:
         if (content := retry(lambda: self._stores.documents.get(RECORD_DOCUMENT))) is None:
