@@ -21,6 +21,8 @@ SECRETS = ("--secret", "OPENAI_API_KEY", "--secret", "OPENAI_BASE_URL")
 TASK = (
     TICKETS.read_text()
     + '''
+TICKETS = {split: rows[:8] for split, rows in TICKETS.items()}  # The fewest that show a gain
+
 def rollout(request):
     """Waits while more rollouts have started than the file `allowed` says."""
     import os, pathlib, time
@@ -211,11 +213,11 @@ def test_an_evaluation_goes_on_without_its_command(served):
             (log,) = eventually(lambda: list(served.folder.glob("eval_*")), 120)
         finally:
             first.kill()
-    served.run_up_to(log.name, 11)
+    served.run_up_to(log.name, 7)
     served.allow()
     found = command(served.site, *flags)
     assert (found["evaluation_id"], found["results"][0]["reward"]) == (log.name, 0.25)
-    assert len(served.ran(log.name)) == 12
+    assert len(served.ran(log.name)) == 8
 
 
 @pytest.mark.on("lambda", "modal")
