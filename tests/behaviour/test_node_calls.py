@@ -58,6 +58,26 @@ createServer(async (request, response) => {
   response.end(JSON.stringify({ reward: Number(said == "all right"), said, node: process.execPath }));
 }).listen(process.env.PORT, "127.0.0.1");
 """
+LISTS_MODELS = """
+const http = require("http");
+const { json } = require("stream/consumers");
+
+http.createServer(async (request, response) => {
+  const [url, { seeds = [] }] = [request.url, await json(request).catch(() => ({}))];
+  const answers = {
+    "/program": { seed_candidate: { system: "Hi" } },
+    "/dataset": { splits: { train: 2, test: 2 } },
+    "/dataset/rows": { rows: seeds.map((seed) => ({ seed })) },
+    "/rollout": { reward: 1 },
+  };
+  if (url == "/rollout") {
+    await fetch("ROOT/v1/models");
+    await new Promise((done) => http.get("ROOT/v1/models", done));
+    await fetch("ROOT/v1/chat/completions", { method: "POST", body: '{"model": "m", "prompt": "hello"}' });
+  }
+  response.writeHead(url in answers ? 200 : 404).end(JSON.stringify(answers[url]));
+}).listen(process.env.PORT, "127.0.0.1");
+"""
 
 
 @pytest.fixture(scope="module")
@@ -115,3 +135,10 @@ def test_another_request_to_such_a_route_is_left_as_it_is(deployed, provider):
     provider.faults["hello"] = [refusal(429)]
     result = deployed.rollout(client="no_model", root=provider.root)
     assert (result["said"], result["synth_deploy"].get("calls", [])) == (429, [])
+
+
+@pytest.mark.on("local")
+def test_a_request_that_only_reads_from_the_models_host_stops_no_trial(site, tmp_path):
+    with providing() as provider:
+        folder = write_files(tmp_path, {"task.js": LISTS_MODELS.replace("ROOT", provider.root)})
+        assert reward(site.deploy(folder, "--command", "node task.js").rollout()) == 1

@@ -103,6 +103,9 @@ def providing(certificate=None, port=0, **options):
         def handle(self):
             return self.speak_http2() if self.rfile.peek(3).startswith(b"PRI") else super().handle()
 
+        def do_GET(self):
+            self.send(200, {"content-type": "application/json"}, ['{"data": []}'], False)
+
         def do_POST(self):
             if reply := provider.reply(self.path, self.body()):
                 self.send(*reply)

@@ -15,7 +15,7 @@ MARKER_VARIABLE = "SYNTH_DEPLOY_SLOT"
 FILES_VARIABLE = "SYNTH_DEPLOY_FILES"
 # Set for a command's server. Its own `PORT` may be changed for a child.
 SERVER_PORT_VARIABLE = "SYNTH_DEPLOY_SERVER_PORT"
-# This file lies beside the worker's socket while a trial runs.
+# This file lies beside the worker's socket while a trial runs. Node lists its harmless sockets in it.
 TRIAL_NOTE = "trial"
 # The worker's answers to a question
 YES, NO = b"y", b"n"

@@ -1,6 +1,8 @@
 // Node loads this before a task's own code. It sends each POST that may be a model call through `relay.py`,
 // which decides whether it is one. Every other request goes its own way.
 
+const { subscribe } = require("node:diagnostics_channel");
+const { appendFileSync, constants, readlinkSync } = require("node:fs");
 const http = require("node:http");
 const https = require("node:https");
 const { syncBuiltinESMExports } = require("node:module");
@@ -46,3 +48,14 @@ for (const [protocol, client] of Object.entries({ http, https })) {
   };
 }
 syncBuiltinESMExports();
+
+/** During a trial, note a socket whose request only reads, so that it is not taken for an unseen call. */
+function noteIfItOnlyReads({ method, upgrade }, socket) {
+  if (method == "POST" || upgrade) return;
+  try {
+    const name = readlinkSync(`/proc/self/fd/${socket._handle.fd}`);
+    appendFileSync(relay.trialNote, `${name}\n`, { flag: constants.O_WRONLY | constants.O_APPEND });
+  } catch {} // Outside a trial, there is no such file.
+}
+subscribe?.("undici:client:sendHeaders", ({ request, socket }) => noteIfItOnlyReads(request, socket));
+subscribe?.("http.client.response.finish", ({ request }) => noteIfItOnlyReads(request, request.socket));

@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import urljoin
 
-from .. import worker_client
+from .. import wire, worker_client
 from ..model_names import PROVIDER_HOST
 from .calls import MODEL_ROUTE, RELAY_PREFIX, ROUTE_WITH_A_MODEL
 
@@ -55,6 +55,7 @@ class Relay(ThreadingHTTPServer):
             "address": f"http://127.0.0.1:{self.server_port}{path}",
             "routes": f"{MODEL_ROUTE.pattern}|{ROUTE_WITH_A_MODEL.pattern}",
             "hosts": PROVIDER_HOST.pattern,
+            "trialNote": worker_client.note_path(wire.TRIAL_NOTE),
         }
         preload = os.path.join(os.path.dirname(__file__), "node_preload.cjs")
         options = f"--require {json.dumps(preload, ensure_ascii=False)} {os.environ.get('NODE_OPTIONS', '')}"

@@ -63,6 +63,8 @@ class UnseenCalls:
         try:
             yield
             look()
+            for name in read(str(self._note)).decode().split():
+                self._peers.pop(name, None)
         finally:
             looker.cancel()
             self._note.unlink(missing_ok=True)
