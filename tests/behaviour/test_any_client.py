@@ -208,6 +208,13 @@ def test_a_success_that_holds_no_answer_is_never_scored(asking, provider, route,
     assert (fault_of(result), "Please top up." in result["status_detail"]) == (fault, True)
 
 
+@pytest.mark.parametrize("route", ["/api/v1/messages", "/v2/chat"])
+def test_a_service_with_a_route_like_a_providers_may_answer_in_its_own_way(asking, provider, route):
+    provider.faults["hello"] = [(200, {"reply": "all right"}, {})]
+    result = asking.rollout(post={"url": provider.root + route, "body": {"prompt": "hello"}})
+    assert (result["status"], len(provider.requests)) == ("completed", 1), result
+
+
 @pytest.mark.parametrize(
     "fault",
     [
@@ -217,6 +224,7 @@ def test_a_success_that_holds_no_answer_is_never_scored(asking, provider, route,
         (200, {"choices": [{"message": {"content": "all"}, "finish_reason": "abort"}]}, {}),
         (200, {"choices": [{"message": {"content": "all"}, "finish_reason": "network_error"}]}, {}),
         (200, {"choices": [{"message": {"content": None}, "finish_reason": None}]}, {}),
+        (200, {"usageMetadata": {"promptTokenCount": 9}, "modelVersion": "gemini-2.5-pro"}, {}),
     ],
 )
 def test_trouble_that_looks_like_an_answer_is_waited_out(asking, provider, fault):

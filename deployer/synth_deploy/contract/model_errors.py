@@ -71,8 +71,7 @@ _MAY_BE_THE_PROMPTS = (400, 403, 413, 422, 424, 429, 451, 500, 502)
 _BAD_ENDING = _any_of(r"error$|fail|abort|time_?out|cancel|overload|interrupt|insufficient")
 # The routes of the providers' own APIs, and the fields of which each of their answers has one
 _STANDARD_ROUTE = re.compile(
-    r"/v[0-9]\w*/(messages|responses|interactions|embeddings)$|/chat/completions$|/v2/chat$"
-    r"|[gG]enerateContent$|/model/.+/converse$"
+    r"(/v[0-9]\w*/(messages|responses|interactions|embeddings)|/v2/chat|[gG]enerateContent|/converse)$"
 )
 _ANSWER_FIELDS = {"choices", "content", "output", "candidates", "promptFeedback", "data", "steps", "usage"}
 _STATED_WAIT = re.compile(r'(?:try again in|retry in|"retryDelay":\s*") ?((?:[0-9]+(?:\.[0-9]+)?[hms]+)+)')
@@ -133,23 +132,29 @@ def network_error(text: str) -> ModelError:
     return ModelError("timeout" if is_slow and not never_connected else "outage", text)
 
 
+def is_standard_call(path: str, model: str) -> bool:
+    """Tell whether a call is to a provider's own API. Another service with such a route takes no model."""
+    return path.endswith("/chat/completions") or bool(model and _STANDARD_ROUTE.search(path))
+
+
 def reply_error(
-    path: str,
     status: int,
     headers: Mapping[str, str],
     body: bytes,
     events: list[Json],
     *,
+    is_standard: bool = True,
     is_whole: bool = True,
 ) -> ModelError | None:
-    """Classify the reply to a call at `path`, or return None if it is an answer.
+    """Classify a reply, or return None if it is an answer.
 
-    `events` are the objects in the body. `is_whole` is False if the caller chose to stop reading it.
+    `events` are the objects in the body. `is_standard` is what `is_standard_call` says of the call.
+    `is_whole` is False if the caller chose to stop reading the body.
     """
     error = next(filter(None, map(_error_in, events)), {})
     if 200 <= status < 300:
         if not error:
-            return _missing_answer(path, headers, body, events) if is_whole else None
+            return _missing_answer(headers, body, events, is_standard) if is_whole else None
         status = _status_within(error)
     # The body as a whole is a last resort, since it may quote the prompt.
     error = error or next(iter(events), {})
@@ -237,7 +242,7 @@ def _status_within(error: Json) -> int:
 
 
 def _missing_answer(
-    path: str, headers: Mapping[str, str], body: bytes, events: list[Json]
+    headers: Mapping[str, str], body: bytes, events: list[Json], is_standard: bool
 ) -> ModelError | None:
     """Return an error if a successful reply stops before its end, is blank, or is something else."""
     content_type, start = headers.get("content-type", ""), body.lstrip()[:6]
@@ -248,7 +253,7 @@ def _missing_answer(
     is_cut = start.startswith((b"{", b"[{")) and not events
     if not start or is_cut or (events and all(map(_is_blank, events))):
         return ModelError("outage", "a reply with nothing in it")
-    lacks_an_answer = _STANDARD_ROUTE.search(path) and all(map(_ANSWER_FIELDS.isdisjoint, events))
+    lacks_an_answer = is_standard and all(map(_ANSWER_FIELDS.isdisjoint, events))
     if lacks_an_answer or _is_web_page(body):
         return ModelError("request", f"no model's answer, but: {_excerpt(body)[:300]}")
     return None
@@ -256,7 +261,7 @@ def _missing_answer(
 
 def _is_blank(reply: Json) -> bool:
     """Tell whether a reply has no choices, or only ones without text, an ending or tokens."""
-    if reply.keys().isdisjoint(("choices", "candidates")) or reply.get("promptFeedback"):
+    if reply.keys().isdisjoint(("choices", "candidates", "usageMetadata")) or reply.get("promptFeedback"):
         return not reply
     has_choices = reply.get("choices") or reply.get("candidates")
     return not (has_choices and (reply.get("usage") or is_finished([reply]) or reply_of([reply])))

@@ -80,7 +80,7 @@ class Chat:
         """Make one try. A reply that has text is a completion however it ended, since it is paid for."""
         reply = self._http.post("/chat/completions", content=json.dumps(request))
         events = events_in(reply.content)
-        error = reply_error(reply.url.path, reply.status_code, reply.headers, reply.content, events)
+        error = reply_error(reply.status_code, reply.headers, reply.content, events)
         match events:
             case [{"choices": [{"message": dict(message)} as choice, *_]}] if reply.is_success:
                 if (text := reply_of([{"content": message.get("content")}])) or not error:

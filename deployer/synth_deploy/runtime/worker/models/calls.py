@@ -25,7 +25,7 @@ from synth_deploy.contract.json_values import Json
 from synth_deploy.contract.limits import MAX_RESULT_BYTES, OUTAGE_SECONDS
 from synth_deploy.contract.masking import Mask
 from synth_deploy.contract.model_calls import ModelCall, ModelUsage, one_call
-from synth_deploy.contract.model_errors import ModelError, network_error, reply_error
+from synth_deploy.contract.model_errors import ModelError, is_standard_call, network_error, reply_error
 from synth_deploy.runtime.worker.call_log import transcript
 from synth_deploy.runtime.worker.call_recovery import Ended
 from synth_deploy.runtime.worker.models.pace import PacedEndpoint
@@ -62,7 +62,7 @@ class ModelCalls:
         """Take one call from its request to its end, and add it to the run's record."""
         request = next(iter(formats.events_in(body)), {})
         host, model = self._mask(head["host"]), self._mask(formats.model_asked(request, head["path"]))
-        call = _Call(run, caller, self._endpoints[host, model], head)
+        call = _Call(run, caller, self._endpoints[host, model], head, model)
         await call.make(charge_a_failed_try=lambda: run.calls.charge(call.usage(model, host, request)))
         if call.is_only_acknowledged:
             return
@@ -139,7 +139,9 @@ class ModelCalls:
 class _Call:
     """One call, with its retries. Once it is made, `reply`, `events` and `error` are of its last try."""
 
-    def __init__(self, run: Run, caller: SlotConnection, endpoint: PacedEndpoint, request: Json) -> None:
+    def __init__(
+        self, run: Run, caller: SlotConnection, endpoint: PacedEndpoint, request: Json, model: str
+    ) -> None:
         self.reply: Json = {}
         self.events: list[Json] = []
         self.error: ModelError | None = None
@@ -151,6 +153,7 @@ class _Call:
         self._endpoint = endpoint
         self._can_wait, self._is_hooked = request["can_wait"], request["is_hooked"]
         self._path: str = request["path"]
+        self._is_standard = is_standard_call(self._path, model)
         self._failures = self._lone_failures = self._timeouts = 0
 
     async def make(self, charge_a_failed_try: Callable[[], None]) -> None:
@@ -265,7 +268,12 @@ class _Call:
             return None
         is_whole = "end" in reply and len(body) < MAX_RESULT_BYTES
         if error := reply_error(
-            self._path, reply["status"], reply["headers"], body, self.events, is_whole=is_whole
+            reply["status"],
+            reply["headers"],
+            body,
+            self.events,
+            is_standard=self._is_standard,
+            is_whole=is_whole,
         ):
             return error
         if "end" in reply or (reply.get("is_stream") and formats.is_finished(self.events)):
