@@ -212,6 +212,15 @@ def test_max_cost_holds_for_calls_without_usage_and_their_cost_is_marked(deploye
     cost = results["usage"]["cost"]
     sent = sum(len(text) for _, text in deployed.provider.requests)
     assert cost["estimated"] and sent / 4 * 1000 / 1e6 < cost["dollars"] <= 4
-    assert "(estimate)" in deployed.site.run("session", "results", results["session_id"]).stdout
+    shown = deployed.site.run("session", "results", results["session_id"]).stdout
+    assert "(estimate)" in shown and "include_usage" in shown
     evaluated = deployed.site.run("eval", deployed.name, "--seeds", 0, "--fresh", *prices)
-    assert "(estimate)" in evaluated.stdout
+    assert "(estimate)" in evaluated.stdout and "include_usage" in evaluated.stdout + evaluated.stderr
+
+
+def test_a_limit_that_estimated_reasoning_uses_up_says_how_to_be_counted_exactly(
+    deployed, optimize, replying
+):
+    replying(usage=None, model="gpt-5")
+    stopped = optimize("--max-cost", 2)
+    assert stopped.returncode == 6 and "too little" in stopped.stderr and "include_usage" in stopped.stderr

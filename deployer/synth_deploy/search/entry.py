@@ -13,6 +13,7 @@ from synth_deploy.runtime.deployment import REVISION_HEADER, Description
 from synth_deploy.search import progress, verdict
 from synth_deploy.search.algorithms import Gepa, Mipro
 from synth_deploy.search.costs.budget import Budget
+from synth_deploy.search.costs.spending import ESTIMATE_NOTE
 from synth_deploy.search.earlier import EarlierSession
 from synth_deploy.search.estimate import cost_remarks
 from synth_deploy.search.excerpts import excerpt
@@ -115,7 +116,7 @@ def run_search(
                 choice = Search(plan, prompts, scorer, selection, algorithm, proposer, announcer).run()
                 queue.drain()
             if choice.best == prompts.seed.id and choice.reason == "budget":
-                _require_a_fair_search(plan, prompts, budget.rollouts)
+                _require_a_fair_search(plan, prompts, journal, budget.rollouts)
             journal.record("choice", choice)
         best = judged = prompts.by_id[choice.best]
         results = announcer.results(best)
@@ -194,7 +195,7 @@ def _guidance(task_info: Json) -> str:
     return "\n".join(dict.fromkeys(excerpt(each, _GUIDANCE_CHARACTERS) for each in found if each))
 
 
-def _require_a_fair_search(plan: Plan, prompts: Prompts, paid: int) -> None:
+def _require_a_fair_search(plan: Plan, prompts: Prompts, journal: Journal, paid: int) -> None:
     """Refuse to call the seed prompt the best if the budget ran out before others had a fair chance."""
     lost = paid - sum(len(each.scores) for each in prompts)
     if 4 * lost >= paid > 0:
@@ -203,7 +204,9 @@ def _require_a_fair_search(plan: Plan, prompts: Prompts, paid: int) -> None:
             hint="Create a new session.",
         )
     if plan.max_cost and not any(each.scores for each in prompts if each is not prompts.seed):
+        usages = (usage for each in journal.rollouts.values() for usage in each.usage)
         raise HopelessError(
             f"${plan.max_cost:g} is too little to try a new prompt and check it on held-out rows.",
+            detail=ESTIMATE_NOTE if any(each.get("estimated_calls") for each in usages) else "",
             hint="Create a session with a higher --max-cost.",
         )

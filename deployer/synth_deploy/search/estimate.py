@@ -16,7 +16,7 @@ from synth_deploy.search.costs.prices import (
     tokens_in,
     with_longer_prompt,
 )
-from synth_deploy.search.costs.spending import dollars_text
+from synth_deploy.search.costs.spending import ESTIMATE_NOTE, dollars_text
 from synth_deploy.search.plan import Plan
 from synth_deploy.search.proposer.questions import MOST_EXAMPLE_CHARACTERS
 from synth_deploy.search.request import Model, SessionRequest
@@ -47,6 +47,8 @@ def cost_remarks(request: SessionRequest, plan: Plan, checked: Description) -> I
         proposer = _range([[each] for each in proposals], plan.generations * plan.population, prices)
         rest = f"and {proposer} for the proposer" if proposals else "without the script's proposer"
         yield f"Estimated cost of the whole budget: {task} for the task {rest}, by how long the prompts grow."
+    if any(each.get("estimated_calls") for each in trial):
+        yield ESTIMATE_NOTE
     if unpriced:
         yield f"To give a price, in dollars for a million tokens: --price {unpriced[0]['model']}=INPUT,OUTPUT"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from synth_deploy.contract.json_values import Json
 from synth_deploy.search.costs.prices import PriceList, tokens_in
-from synth_deploy.search.costs.spending import spending
+from synth_deploy.search.costs.spending import ESTIMATE_NOTE, spending
 from synth_deploy.search.estimate import other_models
 from synth_deploy.search.journal import Choice, Generation, Journal, JournalReader, revisions_of
 from synth_deploy.search.plan import Plan
@@ -129,6 +129,8 @@ def notes(journal: JournalReader, spent: SessionUsage, history: Sequence[object]
     called = [each["model"] for each in spent["cost"]["task"]]
     if ran := plan.get("model") and other_models(plan["model"], called):
         yield f"The task did not call {plan['model']}. Its rollouts ran on {ran}."
+    if any(each.get("estimated") for each in spent["cost"]["task"]):
+        yield ESTIMATE_NOTE
     if cut_off := sum(each.cut_off for each in journal.proposals):
         yield f"Replies of the proposer that hit its length limit and were not used: {cut_off}."
     if failed := spent["failed_rollouts"]:

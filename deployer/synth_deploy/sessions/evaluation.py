@@ -13,6 +13,7 @@ from synth_deploy.contract.model_calls import summed
 from synth_deploy.contract.rollouts import rollout_request
 from synth_deploy.search.costs.budget import Budget
 from synth_deploy.search.costs.prices import PriceList
+from synth_deploy.search.costs.spending import ESTIMATE_NOTE
 from synth_deploy.search.entry import Connect
 from synth_deploy.search.estimate import other_models
 from synth_deploy.search.findings import NOT_RUN, Findings, Result, Scores, Verdict, dollars_for_a_rollout
@@ -208,6 +209,8 @@ def _notes(lines: Sequence[Line], scores: Sequence[Scores]) -> list[str]:
             f"Rollouts that a stop or --max-cost kept from running: {not_run:,}. "
             "To add them, run this again, with a higher limit if it had one."
         )
+    if any(usage.get("estimated_calls") for each in rollouts for usage in each.usage):
+        found.append(ESTIMATE_NOTE)
     found += unread_objective_notes(rollouts)
     if any(len(repeats) > 1 for repeats in scores[0].values()) and (copies := _without_a_call(rollouts)):
         found.append(

@@ -12,6 +12,12 @@ from synth_deploy.search.costs.prices import PriceList, is_same_model, tokens_in
 from synth_deploy.search.journal import JournalReader
 from synth_deploy.search.shapes import Cost, ModelCost
 
+ESTIMATE_NOTE = (
+    "Some of the task's model calls gave no token counts. Their cost is estimated, with any reasoning that "
+    "they may hide, and can be many times the bill. To have a stream counted exactly, send "
+    'stream_options={"include_usage": True}.'
+)
+
 
 def rollout_usage(result: Json, policy: Json) -> list[ModelUsage]:
     """Return the model calls that a rollout paid for.
