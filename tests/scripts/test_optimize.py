@@ -200,6 +200,8 @@ def test_an_evaluator_that_uses_dspy_evaluate_is_really_scored(site, project, mo
 @local
 def test_a_container_is_optimized_and_removed(site, tmp_path):
     site.run("init", tmp_path / "task")
+    keyless = site.run("optimize", "task.py", cwd=tmp_path / "task")
+    assert "OPENAI_API_KEY" in keyless.stderr and "session resume" not in keyless.stderr
     with running() as model:
         result = site.run("optimize", "task.py", "--out", "best.txt", cwd=tmp_path / "task", env=model.env)
     assert result.returncode == 0 and "A real gain" in result.stdout, result.stderr

@@ -126,15 +126,13 @@ class Optimization:
             remove_temporary(platform, project.name, self._reporter)
 
     def _explain_leaving(self, name: str, error: BaseException) -> None:
-        """Say how to go on, in place of the session's own advice, which needs a deployment that is served."""
-        again = "without --fresh" if self._fresh else "again; to start anew, add --fresh"
+        """Say that the deployment is left idle, and what can be done with it."""
         advice = (
-            f"Finished rollouts are kept. To go on, run the same command {again}.\n"
-            f"{name} stays idle until then. To give up: synth-deploy down {name} --on {self._on}"
+            f"{name} stays idle, with its rollouts, until you run the same command without --fresh.\n"
+            f"To start anew, use --fresh. To give up: synth-deploy down {name} --on {self._on}"
         )
         if hasattr(error, "hint"):
-            own = (line for line in error.hint.splitlines() if "session resume" not in line)
-            error.hint = "\n".join([*own, advice])
+            error.hint = f"{error.hint}\n{advice}".strip()
         else:
             self._reporter.note(advice)
 

@@ -69,6 +69,8 @@ class SessionRecord:
     """The URL key that a runner outside the deployment was given."""
     keyed_url: str | None = field(default=None, repr=False)
     hosted: Handover | None = None
+    is_resumed_by_rerun: bool = False
+    """True for the session of an `optimize` command. Its deployment is served only while that runs."""
 
     run: int = 0
     """Counts the starts and resumes. A runner works only while this is the number that it was given."""
@@ -112,6 +114,8 @@ class SessionRecord:
 
     @property
     def resume_command(self) -> str:
+        if self.is_resumed_by_rerun:
+            return "the same optimize command, without --fresh"
         return f"synth-deploy session resume {self.public_id}"
 
     @property

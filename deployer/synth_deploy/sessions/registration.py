@@ -110,6 +110,7 @@ def reopen_or_register(
     if other := _live_session(service):
         Session(other.id).cancel()
     remember((record := _live_or_pending(deployment, deployment.platform.settings, reporter)).id)
+    record = service.store.update(record.id, lambda now: replace(now, is_resumed_by_rerun=True))
     session = _offer_and_start(record, reporter, start=True)
     _set_up_api(deployment, reporter)
     return session
