@@ -122,6 +122,21 @@ def test_a_save_leaves_the_secrets_that_a_colleague_has_changed(site, task, tmp_
 
 
 @local
+@pytest.mark.parametrize("naming", ["--base-url=", "--env=OPENAI_BASE_URL="])
+def test_a_save_never_takes_a_colleagues_key_to_another_endpoint(site, task, naming):
+    def flags(who):
+        endpoint = f"{naming}http://127.0.0.1:9/{who}"
+        return "--no-session", "--no-check", "--model=openai/m", "--secret=OPENAI_API_KEY", endpoint
+
+    watched = Watched(site, task, *flags("mine"), env={"OPENAI_API_KEY": "mine"})
+    done = site.run("local", task, "--name", watched.name, *flags("theirs"), env={"OPENAI_API_KEY": "theirs"})
+    assert done.returncode == 0, done.stderr
+    save(task, "", "os.environ['EDITION'] += os.environ['OPENAI_API_KEY'][::-1]")
+    watched.await_deploy(2)
+    assert watched.edition() == "enim"
+
+
+@local
 def test_a_save_during_a_deploy_is_not_lost_and_only_what_ships_counts(site, task, tmp_path):
     ledger, go = tmp_path / "imports", tmp_path / "go"
     write_files(task.parent, {".gitignore": "*.tmp", "data/notes.txt": "one"})

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from tests.behaviour.test_watch import Watched
 from tests.scripts.conftest import SECRETS, write_project
 from tests.sessions.tasks import runners
 from tests.support import rules_model
@@ -140,6 +141,18 @@ def test_arguments_reach_eval_and_last_through_a_redeploy(site, project, model):
     assert site.run("eval", "train.py", *SECRETS, "--", "Gus", cwd=folder, env=model.env).returncode == 0
     assert sum(user.startswith("Gus") for _, _, user in model.calls) == 3
     assert "served already" in site.run("eval", first.name, "--", "Gus").stderr
+
+
+def test_a_save_brings_back_the_arguments_of_its_watch(site, project, model):
+    edits = ("import os", "import os, sys"), ('("Cy", "Di", "Ed")', "sys.argv[1:]")
+    script, flags = project("adapter", *edits) / "train.py", (*SECRETS, "--no-session", "--no-check")
+    watched = Watched(site, script, *flags, "--", "Di", "Ed", env=model.env)
+    done = site.run(site.platform, script, "--name", watched.name, *flags, "--", "Flo", env=model.env)
+    assert done.returncode == 0, done.stderr
+    script.write_text(f"{script.read_text()}\n# Edited\n")
+    watched.await_deploy(2)
+    rows = watched.http.post("/dataset/rows", json={"split": "val", "seeds": [0]}).json()["rows"]
+    assert rows[0]["who"] == "Di"
 
 
 def test_a_proposal_is_counted_if_it_fails_and_is_not_lost_with_its_runner(site, project, model):

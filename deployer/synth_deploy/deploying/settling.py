@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from synth_deploy.common.errors import SynthDeployError, UsageError
+from synth_deploy.contract.json_values import section
 from synth_deploy.deploying.deployment import BaseDeployment
 from synth_deploy.deploying.releases import secrets_id
 from synth_deploy.deploying.saved_settings import (
@@ -27,6 +28,7 @@ from synth_deploy.project.project import Project, SavedSecrets, load_project
 from synth_deploy.project.settings import SessionSettings
 from synth_deploy.project.task_variables import file_variables, read_variables
 from synth_deploy.runtime.deployment import ARGUMENT_PREFIX
+from synth_deploy.runtime.slot.model_names import MODEL_URL
 from synth_deploy.runtime.store import RETENTION_SECONDS
 
 # As lists, these are one value each. The other lists are flags that repeat.
@@ -63,11 +65,7 @@ def settle_settings(
     stored = cache(partial(_stored_secrets, project, previous, salt, known))
     saved = _secrets_to_reuse(project, given, unset, previous, stored)
     project = replace(project, saved_secrets=saved)
-    here = read_variables(project).secrets if passed else {}
-    old = [
-        name for name in previous.serving.secret_names if name in passed and here.get(name) == passed[name]
-    ]
-    newer = {name: stored()[name] for name in old if stored()[name] != here[name]}
+    newer = _newer_secrets(project, previous, passed, stored) if passed else {}
     return replace(project, saved_secrets=replace(saved, newer=newer))
 
 
@@ -174,6 +172,34 @@ def _secrets_to_reuse(
         {name: values()[name] for name in sorted(names)},
         {path: {name: values()[name] for name in files[path]} for path in files},
     )
+
+
+def _newer_secrets(
+    project: Project,
+    previous: BaseDeployment,
+    passed: Mapping[str, str],
+    values: Callable[[], Mapping[str, str]],
+) -> dict[str, str]:
+    """The deployment's secrets that another command has changed since a watch `passed` this machine's.
+
+    There are none if this deploy names other model endpoints, which a colleague's key must not reach.
+    """
+    here = read_variables(project)
+    old = [name for name in previous.serving.secret_names if not name.startswith(ARGUMENT_PREFIX)]
+    old = [name for name in old if name in passed and here.secrets.get(name) == passed[name]]
+    if not old:  # Then the platform need not be asked for the values.
+        return {}
+    deployed = _endpoints(previous.saved_settings.session, {**previous.serving.env, **values()})
+    if _endpoints(project.settings.model_dump(), here.env | here.secrets) != deployed:
+        return {}
+    return {name: values()[name] for name in old if values()[name] != passed[name]}
+
+
+def _endpoints(settings: dict[str, Any], variables: Mapping[str, str]) -> object:
+    """A value that differs when the settings or the variables send model calls elsewhere."""
+    tables = (settings, section(settings, "policy_options"), section(settings, "proposer_options"))
+    names = [name for name in variables if MODEL_URL.fullmatch(name) or name.endswith("_BASE_URL")]
+    return [each.get("base_url") for each in tables], {name: variables[name] for name in names}
 
 
 def _stored_secrets(
