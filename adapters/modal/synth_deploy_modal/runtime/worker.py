@@ -88,6 +88,7 @@ class _TaskLoader:
                 else:
                     async for block in self._documents.volume.handle.read_file.aio(path):
                         download.write(block)
+                download.flush()  # A full disk must not leave half an archive for later revisions.
                 with suppress(FileExistsError):  # Another revision has fetched it meanwhile.
                     os.link(download.name, local)
         with local.open("rb") as archive:
