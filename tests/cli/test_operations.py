@@ -168,6 +168,10 @@ def test_an_id_that_is_used_again_as_it_expires_leaves_nothing_queued(site, tmp_
     again = deployed.rollout(rollout_id="weekly", seed=1)["rollout_id"]
     store.delete("end/weekly")
 
+    resent = deployed.rollout(rollout_id="weekly", seed=1)
+    assert (resent["rollout_id"], resent["status"]) == (again, "completed")
+    assert deployed.http.get("/rollouts/weekly").status_code == 404
+    assert deployed.http.post("/rollouts/weekly/terminate").status_code == 404
     listed = json.loads(site.run("rollouts", deployed.name, "--on", "local", "--json").stdout)
     assert [(each["rollout_id"], each["state"]) for each in listed] == [(again, "completed")]
 

@@ -11,7 +11,7 @@ from synth_deploy.contract.rollouts import END_STATUSES
 from synth_deploy.deploying.deployment import BaseDeployment
 from synth_deploy.runtime.rollouts.records import Attempt, End, Job, Record
 from synth_deploy.runtime.rollouts.tally import NEWEST, Tally, Totals
-from synth_deploy.runtime.store import RETENTION_SECONDS, AsyncStore, Purpose, Store, Submitted
+from synth_deploy.runtime.store import AsyncStore, Purpose, Store, Submitted
 
 R = TypeVar("R", bound=Record)
 
@@ -163,8 +163,7 @@ class RolloutReader:
 
     def _open_rollouts(self, jobs: list[Job]) -> list[Rollout]:
         """Describe jobs that have no end, by reading their first attempts, then their second, and so on."""
-        # Such an old job is what a submit left under an id that was taken. See `Lifecycle.submit`.
-        jobs = [job for job in jobs if job.created_at > time.time() - RETENTION_SECONDS]
+        jobs = [job for job in jobs if not job.has_expired(time.time())]
         attempts = {job.nonce: list[Attempt]() for job in jobs}
         for number in itertools.count(1):
             names = [f"{nonce}/{number}" for nonce, found in attempts.items() if len(found) == number - 1]

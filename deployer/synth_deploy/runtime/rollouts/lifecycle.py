@@ -98,7 +98,7 @@ class Lifecycle:
                 )
                 if end and job.nonce == ours.nonce and end.created_at != ours.created_at:
                     # The id's own job had expired ahead of its end. Ours would outlast that end and look
-                    # queued, so it is made as old as the expired one, which nobody runs or lists.
+                    # queued, so it is made as old as the expired one, and counts as gone too.
                     await self.records.put(name, replace(ours, created_at=end.created_at, body=b""))
             elif not (end := await self.end(name)):
                 job = await self.records.create(name, ours)
@@ -107,7 +107,7 @@ class Lifecycle:
                 if end.fingerprint == fingerprint and end.has_result and recent:
                     return end
                 continue
-            if job.fingerprint != fingerprint or self._overdue(job):
+            if job.fingerprint != fingerprint or self._overdue(job) or job.has_expired(self._now()):
                 continue
             if job.nonce != ours.nonce:  # The first submit's gateway may have died before it queued the job.
                 is_queued = await self._latest(job) is not None
@@ -122,7 +122,7 @@ class Lifecycle:
 
     async def review(self, rollout_id: str, enqueue: Enqueue) -> Job | End | None:
         """Check a rollout with no end: queue it again if no worker holds it, or end it if none ever will."""
-        if (job := await self.records.get(Job, rollout_id)) is None:
+        if (job := await self._job(rollout_id)) is None:
             return None
         if self._now() < job.created_at + NUDGE_SECONDS:
             return job
@@ -142,7 +142,7 @@ class Lifecycle:
         """End a rollout as terminated, unless it has ended. Return its end, or None if it is unknown."""
         if end := await self.end(rollout_id):
             return end
-        if (job := await self.records.get(Job, rollout_id)) is None:
+        if (job := await self._job(rollout_id)) is None:
             return None
         return await self.finish(job, Outcome.terminated(), await self._latest(job))
 
@@ -203,10 +203,15 @@ class Lifecycle:
         """Write the rollout's end unless it has one, and return the end that stands."""
         return await self.records.create(job.rollout_id, outcome.end(job, last, seconds, self._now()))
 
+    async def _job(self, rollout_id: str) -> Job | None:
+        """Return the job with this id, unless it has expired."""
+        job = await self.records.get(Job, rollout_id)
+        return None if job is None or job.has_expired(self._now()) else job
+
     async def _job_of(self, ticket: Ticket) -> Job | None:
         """Read the job with a ticket's id. Its write may still be on its way, so look a few times."""
         async for _ in Tries(count=JOB_READS, first_pause=0.02):
-            if job := await self.records.get(Job, ticket.rollout_id):
+            if job := await self._job(ticket.rollout_id):
                 return job
         return None
 

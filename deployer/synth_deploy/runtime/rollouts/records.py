@@ -11,7 +11,7 @@ from synth_deploy.contract.model_calls import ModelUsage
 from synth_deploy.runtime.messages import Ticket
 from synth_deploy.runtime.migrations import FORMAT, upgrade
 from synth_deploy.runtime.slot.wire import pack, unpack
-from synth_deploy.runtime.store import BLOB_PREFIX, AsyncStore
+from synth_deploy.runtime.store import BLOB_PREFIX, RETENTION_SECONDS, AsyncStore
 
 # A larger request or result gets a key of its own, so that polls and listings stay small.
 INLINE_BYTES = 32 * 1024
@@ -63,6 +63,10 @@ class Job(Record):
     @property
     def ticket(self) -> Ticket:
         return Ticket(self.rollout_id, self.revision, self.slots, self.timeout, self.nonce)
+
+    def has_expired(self, now: float) -> bool:
+        """Whether it is older than records last. If a store still has it, it counts as gone."""
+        return now - self.created_at >= RETENTION_SECONDS
 
 
 @dataclass(frozen=True, kw_only=True)
