@@ -10,6 +10,7 @@ PACKAGES = ("synth_deploy", "synth_deploy_local", "synth_deploy_modal", "synth_d
 IMPORT_EACH = """
 import gc, importlib, importlib.util, os, pathlib, sys, traceback
 import asyncio, boto3, fastapi, httpx, jinja2, modal, pydantic, rich.console, tomlkit, typer, uvicorn
+import dotenv, httpx_sse, packaging.requirements, packaging.tags, pathspec, platformdirs, sqlite3, statistics
 
 gc.disable()
 for package in sys.argv[1:]:

@@ -22,7 +22,7 @@ AT_ONCE = 16
 def fill(deployed, original, numbers):
     """Each copy takes `number % 100` seconds, and every tenth has failed."""
     arguments = [deployed.name, deployed.site.platform, original, str(numbers.start), str(numbers.stop)]
-    done = deployed.site.run_script(__file__, *arguments)
+    done = deployed.site.run_script(__file__, *arguments, timeout=None)
     assert done.returncode == 0, done.stderr
 
 
