@@ -30,7 +30,6 @@ from synth_deploy_lambda.deploying.account import (
     Account,
     QuotaShares,
     check_public_url_is_allowed,
-    ignoring,
     max_slots,
     parameters_path,
     retry_through,
@@ -60,6 +59,7 @@ from synth_deploy_lambda.deploying.template import (
 )
 from synth_deploy_lambda.runtime import config
 from synth_deploy_lambda.runtime.backend import DIRECT_CALLS, LambdaRunnerQueue
+from synth_deploy_lambda.runtime.clients import ignoring
 from synth_deploy_lambda.runtime.secrets import read_secrets
 from synth_deploy_lambda.settings import LambdaSettings
 

@@ -3,8 +3,10 @@
 import math
 import os
 import time
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Callable, Iterator
+from typing import Self, TypeVar
+
+T = TypeVar("T")
 
 
 class Tries:
@@ -44,6 +46,17 @@ class Tries:
     def pause_at_least(self, seconds: float) -> None:
         """Lengthen the next pause only, as a `Retry-After` header asks."""
         self._asked_pause = seconds
+
+    def call(self, action: Callable[[], T], retry_if: Callable[[Exception], bool]) -> T:
+        """Call an action until it returns. Raise an error that `retry_if` declines, or else the last one."""
+        for _ in self:
+            try:
+                return action()
+            except Exception as error:
+                if not retry_if(error):
+                    raise
+                last = error
+        raise last
 
     def __iter__(self) -> Iterator[None]:
         while (pause := self._next_pause()) is not None:

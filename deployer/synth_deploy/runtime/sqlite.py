@@ -84,14 +84,10 @@ class Database:
     def _set_up(self, connection: sqlite3.Connection) -> None:
         """Turn WAL on and create the tables, on a new connection."""
         # SQLite does not wait for another process that is also turning WAL on.
-        for _ in Tries(_BUSY_SECONDS, first_pause=0.01):
-            try:
-                connection.executescript(self._schema)
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                    raise
-        connection.executescript(self._schema)
+        Tries(_BUSY_SECONDS, first_pause=0.01).call(
+            lambda: connection.executescript(self._schema),
+            retry_if=lambda error: getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY,
+        )
 
 
 class SqliteStore(Store):

@@ -157,23 +157,11 @@ def translate_errors() -> Iterator[None]:
         raise PlatformError(f"AWS cannot be used: {error}", hint=_SIGN_IN) from error
 
 
-@contextmanager
-def ignoring(*codes: str) -> Iterator[None]:
-    """Suppress AWS's errors with these codes."""
-    try:
-        yield
-    except exceptions.ClientError as error:
-        if error_code(error) not in codes:
-            raise
-
-
 def retry_through(action: Callable[[], object], *passing: str) -> None:
     """Repeat an action while AWS gives one of these temporary errors, which botocore does not retry."""
-    for _ in Tries(_PATIENCE_SECONDS, longest_pause=3):
-        with ignoring(*passing):
-            action()
-            return
-    action()
+    Tries(_PATIENCE_SECONDS, longest_pause=3).call(
+        action, retry_if=lambda error: error_code(error) in passing
+    )
 
 
 def check_public_url_is_allowed(account: Account, deployment: str) -> None:

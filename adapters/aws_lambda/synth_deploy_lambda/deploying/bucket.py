@@ -15,14 +15,13 @@ from synth_deploy_lambda.deploying.account import (
     OWNER_TAG,
     PREFIX,
     Account,
-    ignoring,
     name_taken_error,
     retry_through,
     tag_values,
 )
 from synth_deploy_lambda.deploying.template import OBJECT_DAYS
 from synth_deploy_lambda.runtime import config
-from synth_deploy_lambda.runtime.clients import error_code
+from synth_deploy_lambda.runtime.clients import error_code, ignoring
 
 _LIFECYCLE = [
     {"ID": "rollouts", "Filter": {"Prefix": config.ROLLOUTS_PREFIX}, "Expiration": {"Days": OBJECT_DAYS}},

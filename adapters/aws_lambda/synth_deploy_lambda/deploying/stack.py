@@ -17,12 +17,12 @@ from synth_deploy_lambda.deploying.account import (
     PREFIX,
     Account,
     denial_hint,
-    ignoring,
     name_taken_error,
     tag_values,
 )
 from synth_deploy_lambda.deploying.bucket import Bucket
 from synth_deploy_lambda.deploying.template import Template
+from synth_deploy_lambda.runtime.clients import ignoring
 
 StackState = dict[str, Any]
 

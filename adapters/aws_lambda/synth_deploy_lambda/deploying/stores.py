@@ -8,12 +8,12 @@ from synth_deploy.runtime.store import Purpose, Store
 from synth_deploy_lambda.deploying.account import (
     PREFIX,
     Account,
-    ignoring,
     name_taken_error,
     parameters_path,
     translate_errors,
 )
 from synth_deploy_lambda.deploying.template import DOCUMENTS_TABLE, ROLLOUTS_TABLE
+from synth_deploy_lambda.runtime.clients import ignoring
 from synth_deploy_lambda.runtime.secrets import MARK, pack, read_packed
 from synth_deploy_lambda.runtime.store import TableStore
 

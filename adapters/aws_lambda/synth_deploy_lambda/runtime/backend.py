@@ -80,15 +80,11 @@ class LambdaBackend(Backend):
     def _invoke(self, function: str, payload: str, cap: int) -> dict[str, Any]:
         """Call a worker function and return its reply. Only a call that did not start is sent again."""
         with self._permit(cap) if cap else nullcontext():
-            for _ in Tries(_PATIENCE_SECONDS, longest_pause=2):
-                try:
-                    reply = self.client("lambda").invoke(FunctionName=function, Payload=payload)
-                    return dict(json.load(reply["Payload"]))
-                except Exception as error:
-                    if error_code(error) not in _NOT_STARTED:
-                        raise
-                    refusal = error
-            raise refusal
+            reply = Tries(_PATIENCE_SECONDS, longest_pause=2).call(
+                lambda: self.client("lambda").invoke(FunctionName=function, Payload=payload),
+                retry_if=lambda error: error_code(error) in _NOT_STARTED,
+            )
+            return dict(json.load(reply["Payload"]))
 
     @contextmanager
     def _permit(self, cap: int) -> Iterator[None]:

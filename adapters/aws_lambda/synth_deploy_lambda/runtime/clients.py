@@ -7,8 +7,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from synth_deploy.contract.limits import CALL_SECONDS, START_SECONDS
@@ -93,6 +94,16 @@ def error_code(error: BaseException) -> str:
     """AWS's name for a refusal; empty for any other error."""
     response = getattr(error, "response", None) or {}
     return str(response.get("Error", {}).get("Code", ""))
+
+
+@contextmanager
+def ignoring(*codes: str) -> Iterator[None]:
+    """Suppress AWS's errors with these codes."""
+    try:
+        yield
+    except Exception as error:
+        if error_code(error) not in codes:
+            raise
 
 
 def quiet_libraries() -> None:

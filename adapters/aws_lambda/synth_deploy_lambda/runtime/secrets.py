@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from synth_deploy_lambda.runtime.clients import error_code
+from synth_deploy_lambda.runtime.clients import ignoring
 
 # Also tells our parameters from anybody else's.
 MARK = "synth-deploy:1:"
@@ -55,9 +55,6 @@ def read_plain(ssm: Any, path: str, names: Iterable[str]) -> dict[str, str]:
 
 
 def _get_parameter(ssm: Any, name: str) -> str | None:
-    try:
+    with ignoring("ParameterNotFound"):
         return str(ssm.get_parameter(Name=name, WithDecryption=True)["Parameter"]["Value"])
-    except Exception as error:
-        if error_code(error) != "ParameterNotFound":
-            raise
-        return None
+    return None

@@ -23,7 +23,7 @@ from synth_deploy.runtime.store import (
     Submitted,
 )
 from synth_deploy_lambda.runtime import config
-from synth_deploy_lambda.runtime.clients import error_code
+from synth_deploy_lambda.runtime.clients import ignoring
 
 # DynamoDB would take 400 KB, but bills each KB written; past this, S3 costs a tenth.
 ITEM_BYTES = 100_000
@@ -137,16 +137,12 @@ class TableStore(Store):
         """Upload a body and return a short-lived URL for it. `headers` are as `PutObject` names them."""
         return self._presign(self._upload(f"{headers} {hashlib.sha256(body).hexdigest()}", body, **headers))
 
-    def _call(self, service: str, operation: str, expected_error: str = "", **request: Any) -> dict[str, Any]:
-        """AWS's reply to one request. It is empty if AWS answers with the expected error."""
-        with self._translate_errors():
-            try:
-                reply: dict[str, Any] = getattr(self._client(service), operation)(**request)
-            except Exception as error:
-                if not expected_error or error_code(error) != expected_error:
-                    raise
-                return {}
+    def _call(self, service: str, operation: str, *expected_errors: str, **request: Any) -> dict[str, Any]:
+        """AWS's reply to one request. It is empty if AWS answers with an expected error."""
+        with self._translate_errors(), ignoring(*expected_errors):
+            reply: dict[str, Any] = getattr(self._client(service), operation)(**request)
             return reply | {"Body": reply["Body"].read()} if "Body" in reply else reply
+        return {}
 
     def _get_item(self, key: str) -> Item | None:
         request = {"TableName": self._table, "Key": _item_key(key), "ConsistentRead": True}

@@ -50,12 +50,8 @@ def translate_errors() -> Iterator[None]:
 
 def retry_refused(call: Callable[[], T], seconds: float = RATE_LIMIT_SECONDS) -> T:
     """Repeat a call while Modal refuses it as over a rate limit, which the SDK does not do."""
-    for _ in Tries(seconds, first_pause=0.05, longest_pause=15):
-        try:
-            return call()
-        except modal.exception.ResourceExhaustedError as error:
-            refusal = error
-    raise refusal
+    tries = Tries(seconds, first_pause=0.05, longest_pause=15)
+    return tries.call(call, retry_if=lambda error: isinstance(error, modal.exception.ResourceExhaustedError))
 
 
 def build_failure(error: modal.exception.ImageBuildError) -> str:
