@@ -37,17 +37,11 @@ CLOSING_SECONDS = 15
 class WorkerHandler:
     """A worker function's handler. It starts no task until invoked, since Lambda allows start-up 10 s."""
 
-    def __init__(
-        self,
-        client: Clients,
-        open_task: Callable[[str], TaskSource],
-        before_each: Callable[[], None] | None = None,
-    ) -> None:
+    def __init__(self, client: Clients, open_task: Callable[[str], TaskSource]) -> None:
         hide_environment()
         quiet_libraries()
         self._loop = process_loop()
         self._client = client
-        self._before_each = before_each
         self._store = AsyncStore(TableStore.from_environment(client, Purpose.ROLLOUTS))
         self._worker = Worker(
             self._store, lambda revision: asyncio.to_thread(open_task, revision), scratch=scratch_folder()
@@ -55,8 +49,6 @@ class WorkerHandler:
 
     def __call__(self, event: dict[str, Any], context: Any) -> dict[str, Any]:
         deadline = time.time() + context.get_remaining_time_in_millis() / 1000 - CLOSING_SECONDS
-        if self._before_each:
-            self._before_each()
         if "Records" not in event:
             return self._loop.run_until_complete(self._answer(event))
         reader = QueueReader(self._worker, self._client, event["Records"], deadline)

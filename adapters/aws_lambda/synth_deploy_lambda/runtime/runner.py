@@ -13,7 +13,7 @@ from synth_deploy.runtime.deployment import Revision
 from synth_deploy.sessions.entry_points import PlatformRunner
 from synth_deploy_lambda.runtime import config
 from synth_deploy_lambda.runtime.backend import LambdaBackend, LambdaRunnerQueue
-from synth_deploy_lambda.runtime.clients import Clients, queue_url, quiet_libraries
+from synth_deploy_lambda.runtime.clients import queue_url, quiet_libraries
 from synth_deploy_lambda.runtime.secrets import read_secrets
 
 
@@ -23,9 +23,10 @@ def _read_revision_secrets(revision: Revision) -> dict[str, str]:
 
 
 quiet_libraries()
-_client = Clients()
+_backend = LambdaBackend()
+_client = _backend.client
 _queue = LambdaRunnerQueue(_client)
-_runner = PlatformRunner(LambdaBackend(), _queue, background_loop(), _read_revision_secrets)
+_runner = PlatformRunner(_backend, _queue, background_loop(), _read_revision_secrets)
 
 
 def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from synth_deploy.runtime.deployment import TaskSpec
 from synth_deploy.runtime.migrations import upgrade
@@ -65,13 +66,10 @@ _LAYER = Path(os.environ.get("_LAMBDA_LAYERS_DIRS", "/opt"), config.PACKAGES)
 class RevisionLoader:
     """Downloads revisions into this instance's /tmp. Their packages are unpacked only once."""
 
-    def __init__(self, client: Clients) -> None:
-        self._client = client
+    def __init__(self, client: Clients, role: TaskRole | None) -> None:
+        self._client, self._role = client, role
         self._bucket = config.required(config.CODE_BUCKET)
-        role = os.environ.get(config.TASK_ROLE)
-        self._role = TaskRole(client, role, scratch_folder()) if role else None
         self._unpacked: set[str] = set()
-        self._secrets: dict[str, dict[str, str]] = {}
         self._lock = threading.Lock()
         client("s3")  # Lambda gives start-up more CPU than it gives a request.
 
@@ -84,10 +82,6 @@ class RevisionLoader:
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-
-    def refresh_credentials(self) -> None:
-        if self._role:
-            self._role.refresh()
 
     def _fetch(self, revision_id: str, folder: Path) -> TaskSource:
         """Unpack the revision's zip into the folder, and then all that its manifest names."""
@@ -120,10 +114,8 @@ class RevisionLoader:
         ssm, path = self._client("ssm"), config.required(config.SECRETS)
         if not secrets_id:  # A build for plain CloudFormation
             return read_plain(ssm, path, names)
-        # The id is a hash of the values, so the revision of an edit need not wait to read them again.
-        if not (secrets := self._secrets.get(secrets_id) or read_secrets(ssm, path, secrets_id)):
+        if not (secrets := read_secrets(ssm, path, secrets_id)):
             raise LookupError(f"Parameter Store has nothing under {path}/{secrets_id}.")
-        self._secrets = {secrets_id: secrets}
         return secrets
 
     def _unpack(self, key: str, folder: Path) -> None:
@@ -135,5 +127,11 @@ class RevisionLoader:
 
 
 _client = Clients()
-_loader = RevisionLoader(_client)
-handler = WorkerHandler(_client, _loader.open, before_each=_loader.refresh_credentials)
+_role = TaskRole(_client, arn, scratch_folder()) if (arn := os.environ.get(config.TASK_ROLE)) else None
+_worker = WorkerHandler(_client, RevisionLoader(_client, _role).open)
+
+
+def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:
+    if _role:
+        _role.refresh()
+    return _worker(event, context)
