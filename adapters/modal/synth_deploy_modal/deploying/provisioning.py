@@ -26,7 +26,7 @@ from synth_deploy_modal.deploying.images import required_program
 from synth_deploy_modal.deploying.ownership import DeploymentObjects, OwnApp
 from synth_deploy_modal.deploying.startup import await_gateway, await_worker, gateway_answers
 from synth_deploy_modal.runtime.errors import retry_refused
-from synth_deploy_modal.runtime.layout import Location, Names, WorkerVariant
+from synth_deploy_modal.runtime.layout import Function, Location, Names, WorkerVariant
 from synth_deploy_modal.runtime.store import VolumeStore
 from synth_deploy_modal.settings import ModalSettings
 
@@ -73,7 +73,7 @@ class Provisioner:
                 own.claim_names()
             uploading = early or pool.submit(self._place_files)
             app_id, (url, starting) = together(
-                partial(self._place_worker, placed, uploading.done), partial(self._place_gateway, existing)
+                partial(self._place_worker, placed, uploading.result), partial(self._place_gateway, existing)
             )
         uploading.result()
         if starting:  # A long wait belongs on this thread, where Ctrl-C reaches it.
@@ -137,7 +137,7 @@ class Provisioner:
         app.set_tags(gateway.tags)
         return url, None
 
-    def _place_worker(self, placed: OwnApp | None, is_uploaded: Callable[[], bool]) -> str:
+    def _place_worker(self, placed: OwnApp | None, await_upload: Callable[[], None]) -> str:
         """Deploy the worker's app unless it exists, see it start if it never has, and return its id."""
         if not placed:
             self._reporter.detail("building the worker's image")
@@ -147,14 +147,19 @@ class Provisioner:
         if revision.task.command in commands:
             return app_id
         self._reporter.detail("starting a worker")
-        # If the files are there, the containers import the task before the check's requests arrive.
-        variant, to_import = WorkerVariant.of(revision), revision.encode() if is_uploaded() else None
+        variant, content = WorkerVariant.of(revision), revision.encode()
+
+        def start_import(function: Function, *arguments: bytes) -> None:
+            """Have a container import the task before the check's requests arrive."""
+            await_upload()
+            function.spawn(content, *arguments)
+
         program = required_program(self._release.bundle.project)
-        steps: list[Callable[[], object]] = [partial(await_worker, app, self._worker, program)]
+        steps = [partial(await_worker, app, self._worker, program)]
         if self._has_trial:
-            steps.append(partial(variant.rollouts().spawn, to_import))
-        if self._release.imports_twice and to_import:
-            steps.append(partial(variant.calls().spawn, to_import, Request("GET", "/health").encode()))
+            steps.append(partial(start_import, variant.rollouts()))
+        if self._release.imports_twice:
+            steps.append(partial(start_import, variant.calls(), Request("GET", "/health").encode()))
         try:
             together(*steps)
         except CheckError:

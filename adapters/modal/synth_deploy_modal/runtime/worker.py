@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from synth_deploy.common.overlap import together
+from synth_deploy.runtime.backend import background_loop
 from synth_deploy.runtime.deployment import RECORD_DOCUMENT, DeploymentRecord, Revision
 from synth_deploy.runtime.messages import Request, Ticket
 from synth_deploy.runtime.store import AsyncStore
@@ -112,15 +113,13 @@ WIND_DOWN_SECONDS = 10
 
 
 async def rollouts(
-    revision: bytes | None, ticket: str = "", delivery: str = "", archives: Mapping[str, bytes] = {}
+    revision: bytes, ticket: str = "", delivery: str = "", archives: Mapping[str, bytes] = {}
 ) -> None:
     """Run a ticket's rollout to its end. `delivery` names this input, also when Modal runs it again.
 
-    The deployer sends no ticket: with a revision and `archives` it has the task's import begin, and with no
-    revision it starts a container.
+    The deployer sends no ticket, which only begins the task's import. That cannot be a function of its own,
+    since Modal gives each function its own containers.
     """
-    if revision is None:
-        return
     revision_id = _worker_loop.tasks.add(Revision.decode(revision))
     if ticket:
         await _worker_loop.run(_worker_loop.run_to_end(Ticket.decode(ticket), delivery))
@@ -146,25 +145,21 @@ async def calls(revision: bytes | None, request: bytes) -> bytes | dict[str, Any
 
 
 class _WorkerLoop:
-    """Runs the container's worker on an event loop of its own.
+    """Runs the container's worker on our background loop.
 
     Modal's loop starts only with the first input, too late to warm a container, and stops at once on
     preemption, too soon to give attempts back.
     """
 
     def __init__(self, names: Names) -> None:
+        """Set up the worker, and begin to warm the container."""
         store = RolloutStore(names)
         self._documents = VolumeStore(names)
         self._look_ups = (store.records.dict.look_up, self._documents.volume.look_up)
         self.tasks = _TaskLoader(self._documents)
         self.worker = Worker(AsyncStore(store), self.tasks.open, cores=int(os.environ[CORES_VARIABLE]))
-        self._loop = asyncio.new_event_loop()
+        self._loop = background_loop()
         self._background: set[Future[None]] = set()
-
-    def start(self) -> None:
-        """Start the loop's thread, and begin to warm the container."""
-        hide_environment()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.start_work(self._warm(os.environ.get(WARM_VARIABLE)))
 
     def start_work(self, work: Coroutine[Any, Any, None]) -> None:
@@ -212,5 +207,5 @@ class _WorkerLoop:
 
 # The deployer imports this module too, to name its functions.
 if PACKAGES_VARIABLE in os.environ:
+    hide_environment()
     _worker_loop = _WorkerLoop(Names.from_environment())
-    _worker_loop.start()
