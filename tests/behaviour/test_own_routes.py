@@ -269,6 +269,24 @@ def test_each_submit_route_is_the_task_s_own_and_a_score_on_request_is_the_rewar
 
 
 @pytest.mark.on("local")
+def test_a_number_that_json_lacks_costs_no_result(site, tmp_path):
+    task = """
+        from fastapi import FastAPI, Response
+        app = FastAPI()
+        app.post("/rollout")(lambda: {"reward": 1})
+        @app.get("/rollouts/{rollout_id}")
+        @app.get("/rollouts/{rollout_id}/state")
+        def look():
+            return Response('{"losses": [NaN, -Infinity, 1e999, 0.5]}')
+    """
+    deployed = site.deploy(write_files(tmp_path, {"task.py": task}) / "task.py", "--no-check")
+    result = deployed.rollout()
+    state = deployed.http.get(f"/rollouts/{result['rollout_id']}/state").json()
+    assert (reward(result), result["synth_deploy"]["attempts"]) == (1, 1)
+    assert result["losses"] == state["losses"] == [None, None, None, 0.5]
+
+
+@pytest.mark.on("local")
 def test_repeating_a_preparation_repeats_no_event(site, tmp_path):
     task = """
         from pathlib import Path

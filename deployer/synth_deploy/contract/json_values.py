@@ -42,10 +42,19 @@ def json_object(body: bytes) -> dict[str, Any]:
     return request
 
 
+def parse_answer(body: bytes | str) -> Any:
+    """Parse a server's JSON. NaN and the infinities, which we could not write again, are read as None."""
+
+    def finite_or_none(text: str) -> float | None:
+        return number if math.isfinite(number := float(text)) else None
+
+    return json.loads(body, parse_constant=finite_or_none, parse_float=finite_or_none)
+
+
 def answered_object(body: bytes | str) -> Json | None:
-    """Parse a server's answer. None unless it is an object. NaN and the infinities are read as None."""
+    """Return the JSON object in a server's answer, or None if it holds anything else."""
     try:
-        value = json.loads(body, parse_constant=lambda _: None)
+        value = parse_answer(body)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

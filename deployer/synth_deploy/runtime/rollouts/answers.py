@@ -3,14 +3,13 @@
 Only the process that ran a rollout knows these answers, and it may be gone when a client asks.
 """
 
-import json
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from synth_deploy.contract.json_values import Json, json_object
+from synth_deploy.contract.json_values import Json, json_object, parse_answer
 from synth_deploy.runtime.messages import Response, to_json
 from synth_deploy.runtime.rollouts.records import End, Record, Records
 from synth_deploy.runtime.slot.wire import pack, unpack
@@ -29,7 +28,7 @@ def json_in(answer: Response | None) -> Any:
     """Return the JSON in an answer, or None unless the answer is a 200 that holds JSON."""
     with suppress(ValueError, RecursionError):
         if answer and answer.status == 200:
-            return json.loads(answer.body)
+            return parse_answer(answer.body)
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from synth_deploy.contract import routes, rows
-from synth_deploy.contract.json_values import Json, is_too_deep, json_object, section
+from synth_deploy.contract.json_values import Json, is_too_deep, json_object, parse_answer, section
 from synth_deploy.contract.limits import MAX_RESULT_NESTING, RefusalError
 from synth_deploy.contract.model_errors import retry_after
 from synth_deploy.contract.rollouts import OPEN_STATUSES
@@ -278,7 +278,7 @@ def _json(response: Response, route: str) -> Json:
             raise BusyError(cause, narrow=response.status == 429, back_off=True, wait=wait)
         raise AttemptError(cause) if response.status >= 500 else RefusalError(response.status, cause)
     try:
-        value = json.loads(response.body, parse_constant=lambda _: None, parse_float=_finite)
+        value = parse_answer(response.body)
     except (ValueError, RecursionError) as error:
         raise RefusalError(502, f"the task's answer to {route} is not usable JSON: {error}") from None
     if not isinstance(value, dict):
@@ -288,11 +288,6 @@ def _json(response: Response, route: str) -> Json:
             502, f"the task's answer to {route} is nested over {MAX_RESULT_NESTING} levels deep"
         )
     return value
-
-
-def _finite(text: str) -> float | None:
-    """Parse a JSON number, as None if it is too large for a float."""
-    return number if abs(number := float(text)) != float("inf") else None
 
 
 def _deployed_capabilities(capabilities: Json) -> Json:

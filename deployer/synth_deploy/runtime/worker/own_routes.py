@@ -4,7 +4,6 @@ import asyncio
 import functools
 import json
 import re
-import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -18,7 +17,7 @@ from synth_deploy.contract.routes import ID, OTHER, PREPARE, SCORE, RolloutRoute
 from synth_deploy.runtime.messages import Request, Response, to_json
 from synth_deploy.runtime.rollouts import events
 from synth_deploy.runtime.rollouts.answers import ONCE_SCORED, Answers, AnswerStore, name_of, object_in
-from synth_deploy.runtime.rollouts.records import Job, UnavailableError
+from synth_deploy.runtime.rollouts.records import Job, UnavailableError, nonce
 from synth_deploy.runtime.slot.wire import is_event_stream
 from synth_deploy.runtime.worker.dialects import Dialect, Send
 from synth_deploy.runtime.worker.processes import Slot
@@ -65,7 +64,7 @@ class RouteRecorder:
         own id only once.
         """
         asked = json_object(request.body)
-        rollout_id = checked_id(asked.get("rollout_id") or f"rollout_{secrets.token_hex(12)}")
+        rollout_id = checked_id(asked.get("rollout_id") or f"rollout_{nonce()}")
         spare_id = f"{rollout_id}-prepared"
         await self._replay_preparation(send, rollout_id, spare_id)
         response = await send(replace(request, body=to_json(asked | {"rollout_id": spare_id})))
