@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from urllib.parse import parse_qsl, urlencode
 
-from synth_deploy.contract.json_values import Json, section
+from synth_deploy.contract.json_values import Json, answered_object, section
 from synth_deploy.contract.limits import ROLLOUT_ID_PATTERN, RefusalError
 from synth_deploy.contract.routes import PREPARE, SCORE, STATE, RolloutRoutes, with_id
 from synth_deploy.runtime.backend import Timing
@@ -65,7 +65,7 @@ class OwnRoutes:
             return None
         if re.match("/checkpoints(/|$)", request.path):
             raise RefusalError(501, _HELD_BY_ONE_PROCESS)
-        query, body = dict(parse_qsl(request.query)), object_in(Response(200, body=request.body))
+        query, body = dict(parse_qsl(request.query)), answered_object(request.body) or {}
         rollout_id = routes.rollout_in(request.path) or query.get("rollout_id") or body.get("rollout_id")
         if not re.fullmatch(ROLLOUT_ID_PATTERN, str(rollout_id or "")):
             return None

@@ -3,6 +3,7 @@
 Only the process that ran a rollout knows these answers, and it may be gone when a client asks.
 """
 
+import io
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -98,10 +99,8 @@ class AnswerStore:
         if (content := await self._content(_Answers, name)) is None:
             return None
         sizes, parts = unpack(zlib.decompress(content))
-        answers, start = {}, 0
-        for name, size in sizes.items():
-            answers[name] = Response.decode(parts[start : (start := start + size)])
-        return answers
+        stream = io.BytesIO(parts)
+        return {name: Response.decode(stream.read(size)) for name, size in sizes.items()}
 
     async def _content(self, kind: type[Record], name: str) -> bytes | None:
         """Return the body of a record, or None if there is no such record."""

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-from contextlib import suppress
 
 from synth_deploy.common.retries import Tries
 from synth_deploy.contract.json_values import Json, answered_object, section
 from synth_deploy.contract.rollouts import rollout_request, task_name
 from synth_deploy.contract.routes import DESCRIBED, ROWS
 from synth_deploy.contract.rows import counted, first_row_query
-from synth_deploy.runtime.messages import Request, Response, to_json
+from synth_deploy.runtime.messages import Request, Response
 from synth_deploy.runtime.worker.dialects import Send
 
 _LOADING_SECONDS = 90
@@ -73,7 +72,5 @@ async def _once_loaded(call: Send, request: Request) -> Response:
 def _json_in(answer: Response, route: str) -> Json:
     """Return the JSON object in a successful answer."""
     if answer.status == 200 and (value := answered_object(answer.body)) is not None:
-        with suppress(ValueError, RecursionError):
-            to_json(value)  # It refuses a number that is too large.
-            return value
+        return value
     raise BadAnswerError(route, answer)

@@ -124,18 +124,14 @@ class Pool:
         slot.relabel("")
         if self._supervisor.one_at_a_time and not (self._only and self._usable(self._only)):
             self._only = slot
-            self._retire_idle()
+            while self._idle:
+                self._in_background(self._discard(self._idle.pop()))
         if not self._usable(slot) or self._only not in (None, slot):
             self._in_background(self._discard(slot))
         elif waiter := self._next_waiter():
             waiter.set_result(slot)
         else:
             self._idle.append(slot)
-
-    def _retire_idle(self) -> None:
-        """Discard the idle slots in the background."""
-        while self._idle:
-            self._in_background(self._discard(self._idle.pop()))
 
     def _next_waiter(self) -> asyncio.Future[Slot] | None:
         """Remove and return the oldest request that is still waiting for a slot."""

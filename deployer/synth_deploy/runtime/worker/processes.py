@@ -85,11 +85,6 @@ class Process:
     def send(self, head: dict[str, Any], body: bytes = b"") -> None:
         self._writer.write(wire.frame(head, body))
 
-    def send_with_fds(self, head: dict[str, Any], fds: list[int]) -> None:
-        """Send the process a message together with file descriptors."""
-        with suppress(ConnectionError):  # `receive` then says how it died.
-            socket.send_fds(self._socket, [wire.frame(head)], fds)
-
     async def receive(self) -> tuple[dict[str, Any], bytes]:
         """Wait for the process's next message, and note what it reports. Raise if it failed or died."""
         if (message := await wire.read_frame(self._reader)) is None:
@@ -313,7 +308,8 @@ class ForkServer(Process):
         async with self._asking:
             if not self.alive:
                 raise AttemptError("the process that holds the imported task has ended")
-            self.send_with_fds(head, fds)
+            with suppress(ConnectionError):  # `receive` then says how it died.
+                socket.send_fds(self._socket, [wire.frame(head)], fds)
             return (await self.receive())[0]
 
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from synth_deploy.contract.json_values import Json, section
+from synth_deploy.contract.json_values import Json, answered_object, section
 from synth_deploy.contract.limits import CALL_SECONDS, RefusalError
 from synth_deploy.contract.masking import PSEUDONYM, Mask, Pseudonyms
 from synth_deploy.contract.rollouts import DETAIL_CHARACTERS, model_endpoints
@@ -148,10 +148,7 @@ class Task:
         """Refuse a request whose `policy` would have the task send its model key to another host."""
         if not (allowed := self._source.spec.key_hosts):
             return
-        try:
-            policy = json.loads(body)["policy"]
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return
+        policy = (answered_object(body) or {}).get("policy")
         for host in set(map(host_of, model_endpoints(policy))).difference(allowed):
             raise RefusalError(
                 403,
