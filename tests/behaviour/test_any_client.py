@@ -225,11 +225,34 @@ def test_a_service_with_a_route_like_a_providers_may_answer_in_its_own_way(askin
         (200, {"choices": [{"message": {"content": "all"}, "finish_reason": "network_error"}]}, {}),
         (200, {"choices": [{"message": {"content": None}, "finish_reason": None}]}, {}),
         (200, {"usageMetadata": {"promptTokenCount": 9}, "modelVersion": "gemini-2.5-pro"}, {}),
+        (200, {"candidates": [{"content": {"parts": [{"text": "all"}]}, "finishReason": "OTHER"}]}, {}),
+        (200, {"candidates": [{"finishReason": "PUP_LIMITED_DISABLED"}]}, {}),
+        (200, {"content": [{"type": "text", "text": "all"}], "stop_reason": "server_timeout"}, {}),
+        (200, {"choices": [{"message": {"content": ""}, "finish_reason": "preempted"}]}, {}),
     ],
 )
 def test_trouble_that_looks_like_an_answer_is_waited_out(asking, provider, fault):
     provider.faults["hello"] = [fault]
     assert "all right" in ask(asking, provider)["said"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"choices": [{"message": {"content": "all"}, "finish_reason": "halted"}]},
+        {"choices": [{"message": {"content": ""}, "finish_reason": "stop", "stop_reason": "FAIL"}]},
+        {"choices": [{"message": {"content": None}, "finish_reason": "length"}]},
+        {"candidates": [{"finishReason": "RECITATION"}]},
+        {"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]},
+        {"content": [], "stop_reason": "refusal"},
+        {"content": [{"type": "text", "text": "{"}], "stop_reason": "schema_enforcement_failed"},
+        {"output": {"message": {"content": []}}, "stopReason": "guardrail_intervened"},
+    ],
+)
+def test_an_ending_that_comes_with_text_or_that_a_prompt_can_cause_is_scored(asking, provider, reply):
+    provider.faults["hello"] = [(200, reply, {})]
+    result = asking.rollout(post={"url": f"{provider.url}/chat/completions", "body": {"prompt": "hello"}})
+    assert (result["status"], len(provider.requests)) == ("completed", 1), result
 
 
 def test_a_try_that_was_billed_and_sent_again_is_counted(asking, provider):
@@ -271,8 +294,9 @@ def test_a_busy_provider_and_a_blank_reply_are_waited_out(asking, provider):
         [],
         [{"type": "error", "code": "server_error", "message": "Oops"}],
         [{"choices": [{"index": 1, "delta": {}, "finish_reason": "stop"}]}],
+        [{"candidates": [{"finishReason": "OTHER"}]}],
     ],
-    ids=["nothing", "an error", "another choice's"],
+    ids=["nothing", "an error", "another choice's", "for no stated reason"],
 )
 def test_a_stream_that_ends_unfinished_is_never_scored(asking, provider, client, ending):
     provider.faults["hello"] = [[{"choices": [{"delta": {"content": "all"}}]}, *ending]]

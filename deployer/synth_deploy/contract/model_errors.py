@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from synth_deploy.contract.json_values import Json, section
 from synth_deploy.contract.model_calls import ProviderFault
-from synth_deploy.contract.model_formats import is_finished, reply_of
+from synth_deploy.contract.model_formats import finish_reasons, is_finished, reply_of
 
 Kind = ProviderFault | Literal["prompt", "throttled", "timeout", "expired"]
 
@@ -36,7 +36,8 @@ _CAUSED_BY_A_PROMPT = _any_of(
     r"`inputs` (tokens|must have less)|could not finish the message because max_tokens",
     r"exceeded model token limit|range of input length",
     # It led the model to write a malformed tool call or malformed JSON.
-    r"(tool_use|json_validate|output_parse)_failed|failed to (call a function|generate json)",
+    r"(tool_use|json_validate|output_parse|schema_enforcement)_failed",
+    r"failed to (call a function|generate json)",
     r"pars(e|ing) tool call|invalid sequence as part of tooluse",
     # It lacks what the API requires of a message.
     r"must contain the word 'json'|content[^.]{0,30}(non-empty|non-whitespace)|non-empty content",
@@ -68,7 +69,14 @@ _STATUS_OF_NAME = {
 _QUOTED_REQUEST = re.compile(r"""['"]input['"]: ?[\[{'"]""")
 # Any other status says that a model or a service is absent, whatever else the error mentions.
 _MAY_BE_THE_PROMPTS = (400, 403, 413, 422, 424, 429, 451, 500, 502)
-_BAD_ENDING = _any_of(r"error$|fail|abort|time_?out|cancel|overload|interrupt|insufficient")
+_BAD_ENDING = _any_of(r"error$|fail|abort|time_?out|cancel|overload|interrupt|insufficient|^(?-i:OTHER)$")
+# Only these explain a reply that has no text: the model chose to stop, ran out of room, or was filtered.
+_ORDINARY_ENDING = _any_of(
+    r"stop|(\b|_)(end|eos)|finish$|complete|pause|compaction|tool|function|malformed|image",
+    r"length|max_\w*tokens|context|error_limit|continuation",
+    r"filter|safety|refusal|blocklist|blacklist|prohibited|recitation",
+    r"guardrail|escalation|armor|spii|language|toxic|sensitive",
+)
 # The routes of the providers' own APIs, and the fields of which each of their answers has one
 _STANDARD_ROUTE = re.compile(
     r"(/v[0-9]\w*/(messages|responses|interactions|embeddings)|/v2/chat|[gG]enerateContent|/converse)$"
@@ -151,7 +159,7 @@ def reply_error(
     `events` are the objects in the body. `is_standard` is what `is_standard_call` says of the call.
     `is_whole` is False if the caller chose to stop reading the body.
     """
-    error = next(filter(None, map(_error_in, events)), {})
+    error = next(filter(None, map(_error_in, events)), {}) or _ending_error(events)
     if 200 <= status < 300:
         if not error:
             return _missing_answer(headers, body, events, is_standard) if is_whole else None
@@ -221,11 +229,22 @@ def _error_in(event: Json) -> Json:
     for part in (each for each in parts if isinstance(each, dict)):
         if error := part.get("error"):
             return error if isinstance(error, dict) else {"message": error, "code": part.get("code")}
-        ending = part.get("finish_reason") or part.get("status")
-        if isinstance(ending, str) and _BAD_ENDING.search(ending):
-            return {"message": f"The reply ended with the reason {ending}.", "code": 500}
+        if isinstance(status := part.get("status"), str) and _BAD_ENDING.search(status):
+            return _ended_with(status)
     names = (event.get(field) for field in ("type", "event", "event_type", "object"))
     return event if _stated_status(event) or any(str(name).endswith("error") for name in names) else {}
+
+
+def _ending_error(events: list[Json]) -> Json:
+    """Return an error if a finish reason tells of a failure, or is unknown and comes with no text."""
+    for reason in finish_reasons(events):
+        if _BAD_ENDING.search(reason) or not (_ORDINARY_ENDING.search(reason) or reply_of(events)):
+            return _ended_with(reason)
+    return {}
+
+
+def _ended_with(reason: str) -> Json:
+    return {"message": f"The reply ended with the reason {reason}.", "code": 500}
 
 
 def _stated_status(error: Json) -> int | None:

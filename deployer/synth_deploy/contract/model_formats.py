@@ -57,7 +57,8 @@ _OUTPUT_LIMIT = re.compile(r"max_?(new|output|completion)?_?tokens", re.IGNORECA
 # For a request that sets no limit. OpenAI advises leaving this much room for reasoning.
 _ESTIMATED_REASONING_TOKENS = 25_000
 
-_END_FIELD = re.compile(r"(finish|stop|done|completion)_?reason|done|(is_)?(finished|final)|stop", re.I)
+_REASON_FIELD = re.compile(r"(finish|stop|done|completion)_?reason", re.I)
+_END_FIELD = re.compile(rf"{_REASON_FIELD.pattern}|done|(is_)?(finished|final)|stop", re.I)
 _END_EVENT = re.compile(r"(^|[._-])(done|stop|end|finish(ed)?|(in)?completed?)$", re.I)
 _PART_OF_A_REPLY = re.compile(
     r"block|part|item|text|content|step|tool|call|citation|refusal|audio|reason|thought", re.I
@@ -143,6 +144,18 @@ def is_finished(events: list[Json]) -> bool:
     return last.keys().isdisjoint(("choices", "candidates")) and bool(
         last.get("usage") or last.get("promptFeedback")
     )
+
+
+def finish_reasons(events: list[Json]) -> list[str]:
+    """Return the reason that a reply gives for the end of each of its choices."""
+    reasons: dict[str, str] = {}
+    for event in events:
+        for number, choice in _choices(event):
+            # Only the first field counts: vLLM follows it with `stop_reason`, which quotes the caller.
+            stated = (value for name, value in _fields(choice, depth=2) if _REASON_FIELD.fullmatch(name))
+            if isinstance(reason := next(stated, None), str) and reason:
+                reasons[number] = reason
+    return list(reasons.values())
 
 
 def read_usage(model: str, host: str, events: list[Json]) -> ModelUsage:
