@@ -228,7 +228,9 @@ def test_a_service_with_a_route_like_a_providers_may_answer_in_its_own_way(askin
         (200, {"candidates": [{"content": {"parts": [{"text": "all"}]}, "finishReason": "OTHER"}]}, {}),
         (200, {"candidates": [{"finishReason": "PUP_LIMITED_DISABLED"}]}, {}),
         (200, {"content": [{"type": "text", "text": "all"}], "stop_reason": "server_timeout"}, {}),
-        (200, {"choices": [{"message": {"content": ""}, "finish_reason": "preempted"}]}, {}),
+        (200, {"choices": [{"message": {"content": ""}, "finish_reason": "engine_stopped"}]}, {}),
+        (200, {"choices": [{"text": "all", "stop_reason": None, "finish_reason": "abort"}]}, {}),
+        (200, {"choices": [{"text": "all", "finish_reason": "stop"}], "finish_reason": "error"}, {}),
     ],
 )
 def test_trouble_that_looks_like_an_answer_is_waited_out(asking, provider, fault):
@@ -245,13 +247,19 @@ def test_trouble_that_looks_like_an_answer_is_waited_out(asking, provider, fault
         {"candidates": [{"finishReason": "RECITATION"}]},
         {"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]},
         {"content": [], "stop_reason": "refusal"},
+        {"output": [{"content": "all"}], "status": "completed", "metadata": {"stop_reason": "failed"}},
+        {"response": "", "done": True, "done_reason": "load"},
+        {"results": [{"outputText": "all", "completionReason": "FINISHED"}]},
+        {"results": [{"outputText": "all", "completionReason": "STOP_CRITERIA_MET"}]},
+        {"artifacts": [{"base64": "AAAA", "finishReason": "SUCCESS"}]},
         {"content": [{"type": "text", "text": "{"}], "stop_reason": "schema_enforcement_failed"},
         {"output": {"message": {"content": []}}, "stopReason": "guardrail_intervened"},
     ],
 )
 def test_an_ending_that_comes_with_text_or_that_a_prompt_can_cause_is_scored(asking, provider, reply):
     provider.faults["hello"] = [(200, reply, {})]
-    result = asking.rollout(post={"url": f"{provider.url}/chat/completions", "body": {"prompt": "hello"}})
+    result = asking.rollout(post={"url": f"{provider.url}/invoke", "body": {"model": "m", "prompt": "hello"}})
+    assert len(result["synth_deploy"]["model_usage"]) == 1
     assert (result["status"], len(provider.requests)) == ("completed", 1), result
 
 
@@ -295,8 +303,9 @@ def test_a_busy_provider_and_a_blank_reply_are_waited_out(asking, provider):
         [{"type": "error", "code": "server_error", "message": "Oops"}],
         [{"choices": [{"index": 1, "delta": {}, "finish_reason": "stop"}]}],
         [{"candidates": [{"finishReason": "OTHER"}]}],
+        [{"choices": [{"finish_reason": "error"}]}, {"choices": [{"finish_reason": "stop"}]}],
     ],
-    ids=["nothing", "an error", "another choice's", "for no stated reason"],
+    ids=["nothing", "an error", "another choice's", "for no stated reason", "an error, then a stop"],
 )
 def test_a_stream_that_ends_unfinished_is_never_scored(asking, provider, client, ending):
     provider.faults["hello"] = [[{"choices": [{"delta": {"content": "all"}}]}, *ending]]

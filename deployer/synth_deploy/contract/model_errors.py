@@ -69,13 +69,19 @@ _STATUS_OF_NAME = {
 _QUOTED_REQUEST = re.compile(r"""['"]input['"]: ?[\[{'"]""")
 # Any other status says that a model or a service is absent, whatever else the error mentions.
 _MAY_BE_THE_PROMPTS = (400, 403, 413, 422, 424, 429, 451, 500, 502)
-_BAD_ENDING = _any_of(r"error$|fail|abort|time_?out|cancel|overload|interrupt|insufficient|^(?-i:OTHER)$")
-# Only these explain a reply that has no text: the model chose to stop, ran out of room, or was filtered.
+_BAD_ENDING = _any_of(r"error$|fail|abort|time_?out|cancel|overload|interrupt|insufficient|(?-i:OTHER)$")
+# A finish reason must be one of these, as a whole, to explain a reply that has no text.
 _ORDINARY_ENDING = _any_of(
-    r"stop|(\b|_)(end|eos)|finish$|complete|pause|compaction|tool|function|malformed|image",
-    r"length|max_\w*tokens|context|error_limit|continuation",
-    r"filter|safety|refusal|blocklist|blacklist|prohibited|recitation",
-    r"guardrail|escalation|armor|spii|language|toxic|sensitive",
+    # The model ended its turn, or Ollama was asked only to load it.
+    r"stop(_sequence|_criteria_met)?|(end|pause)_turn|end|eos(_token)?|finish(ed)?|completed?|success",
+    r"compaction|(un)?load",
+    # It called a tool, or wrote something malformed.
+    r"(unexpected_|too_many_)?(tool|function)_(use|calls?)|malformed_\w+|repetition|no_image",
+    # It ran out of room.
+    r"(model_)?length|max_\w*tokens|model_context_window_exceeded|error_limit|continuation",
+    # It was filtered.
+    r"content_filter(ed)?|refusal|(image_)?(safety|recitation|prohibited_content)|blocklist|language|spii",
+    r"guardrail_intervened|escalation|model_armor|error_toxic|sensitive",
 )
 # The routes of the providers' own APIs, and the fields of which each of their answers has one
 _STANDARD_ROUTE = re.compile(
@@ -237,10 +243,10 @@ def _error_in(event: Json) -> Json:
 
 def _ending_error(events: list[Json]) -> Json:
     """Return an error if a finish reason tells of a failure, or is unknown and comes with no text."""
-    for reason in finish_reasons(events):
-        if _BAD_ENDING.search(reason) or not (_ORDINARY_ENDING.search(reason) or reply_of(events)):
-            return _ended_with(reason)
-    return {}
+    unusual = [reason for reason in finish_reasons(events) if not _ORDINARY_ENDING.fullmatch(reason)]
+    if failure := next(filter(_BAD_ENDING.search, unusual), None):
+        return _ended_with(failure)
+    return _ended_with(unusual[0]) if unusual and not reply_of(events) else {}
 
 
 def _ended_with(reason: str) -> Json:

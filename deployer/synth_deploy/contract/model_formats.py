@@ -146,16 +146,15 @@ def is_finished(events: list[Json]) -> bool:
     )
 
 
-def finish_reasons(events: list[Json]) -> list[str]:
-    """Return the reason that a reply gives for the end of each of its choices."""
-    reasons: dict[str, str] = {}
+def finish_reasons(events: list[Json]) -> Iterator[str]:
+    """Yield each finish reason that a reply's events or their choices state."""
     for event in events:
-        for number, choice in _choices(event):
-            # Only the first field counts: vLLM follows it with `stop_reason`, which quotes the caller.
-            stated = (value for name, value in _fields(choice, depth=2) if _REASON_FIELD.fullmatch(name))
-            if isinstance(reason := next(stated, None), str) and reason:
-                reasons[number] = reason
-    return list(reasons.values())
+        without_callers_fields = event | {"metadata": None}
+        for part in (without_callers_fields, *(choice for _, choice in _choices(without_callers_fields))):
+            # Only the first counts: vLLM follows it with `stop_reason`, which quotes the caller.
+            stated = (value for name, value in _fields(part, 2) if value and _REASON_FIELD.fullmatch(name))
+            if isinstance(reason := next(stated, None), str):
+                yield reason
 
 
 def read_usage(model: str, host: str, events: list[Json]) -> ModelUsage:
