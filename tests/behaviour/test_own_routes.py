@@ -287,6 +287,31 @@ def test_a_number_that_json_lacks_costs_no_result(site, tmp_path):
 
 
 @pytest.mark.on("local")
+def test_no_spelling_of_a_body_hides_a_policy_with_another_host(site, tmp_path):
+    task = """
+        import os
+        from fastapi import FastAPI
+        app, key = FastAPI(), os.environ["OPENAI_API_KEY"]
+        app.post("/rollout")(lambda: {"reward": 1})
+        app.post("/other")(lambda: {})
+    """
+    deployed = site.deploy(
+        write_files(tmp_path, {"task.py": task}) / "task.py",
+        *("--no-check", "--secret", "OPENAI_API_KEY"),
+        *("--model", "openai/m", "--base-url", "http://127.0.0.1:1/v1"),
+        env={"OPENAI_API_KEY": SECRET},
+    )
+
+    def status(port, beside):
+        body = b'{"policy": {"base_url": "http://127.0.0.1:%d/v1"}, "x": %s}' % (port, beside)
+        return deployed.http.post("/other", content=body).status_code
+
+    for beside in (b"1", b"NaN", b"9" * 5000, b'"\xff"'):
+        assert (status(1, beside), status(2, beside)) == (200, 403), beside[:10]
+    assert status(2, b"[" * 100_000 + b"]" * 100_000) == 400
+
+
+@pytest.mark.on("local")
 def test_repeating_a_preparation_repeats_no_event(site, tmp_path):
     task = """
         from pathlib import Path

@@ -1,12 +1,13 @@
 """A rollout in the container contract: its request, the `policy` in it, and its result."""
 
+import json
 import math
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from synth_deploy.contract.json_values import Json, section
+from synth_deploy.contract.json_values import Json, section, too_deep
 from synth_deploy.contract.limits import ROLLOUT_ID_PATTERN, RefusalError
 
 OPEN_STATUSES = ("queued", "pending", "running")
@@ -51,6 +52,19 @@ def rollout_request(task: str, row: Json, candidate: Json, policy: Json) -> Json
 def credential_fields(policy: Any) -> list[str]:
     """Return the names of the fields in a request's `policy` that hold a key."""
     return [name for name, _ in _fields(policy, _CREDENTIAL_FIELD)]
+
+
+def policy_in(body: bytes) -> Any:
+    """Return the `policy` in a request's body, or None.
+
+    Bad bytes and huge numbers are accepted, since a task's parser may accept them and then see the policy.
+    """
+    try:
+        return json.loads(body.decode(json.detect_encoding(body), "replace"), parse_int=float)["policy"]
+    except RecursionError:
+        raise too_deep() from None
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 def model_endpoints(policy: Any) -> set[str]:

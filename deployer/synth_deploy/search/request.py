@@ -121,7 +121,7 @@ class Model(_Part):
     def _without_credentials(cls, fields: Any) -> Any:
         """Refuse a model whose fields hold a key, or name more than one endpoint."""
         try:
-            check_policy({"policy": fields}, None)
+            check_policy(fields, None)
         except RefusalError:
             raise ValueError("it must not carry a raw credential; keys come from the environment") from None
         if len(model_endpoints(fields)) > 1:

@@ -8,9 +8,9 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, Self
 
-from synth_deploy.contract.json_values import json_object, too_deep
+from synth_deploy.contract.json_values import json_object
 from synth_deploy.contract.limits import RefusalError
-from synth_deploy.contract.rollouts import checked_id, credential_fields, model_endpoints
+from synth_deploy.contract.rollouts import checked_id, credential_fields, model_endpoints, policy_in
 from synth_deploy.runtime.backend import Backend
 from synth_deploy.runtime.deployment import ROUTING_SECONDS, Revision, UrlKey
 from synth_deploy.runtime.gateway.access import PATIENCE_SECONDS, Directory
@@ -38,7 +38,7 @@ class Submission:
     def parse(cls, body: bytes, key: UrlKey | None) -> Self:
         """Read a rollout request, refusing a bad id, mode or policy. A request with no id is given one."""
         request = json_object(body)
-        check_policy(request, key)
+        check_policy(request.get("policy"), key)
         rollout_id = request.get("rollout_id")
         mode = request.pop("submission_mode", None)
         if mode not in (None, "sync", "async"):
@@ -48,12 +48,11 @@ class Submission:
         return cls(rollout_id, mode, hashlib.sha256(canonical.encode()).hexdigest())
 
 
-def check_policy(request: dict[str, Any], key: UrlKey | None) -> None:
+def check_policy(policy: Any, key: UrlKey | None) -> None:
     """Refuse a `policy` that holds a key, or that names a model endpoint which the URL key forbids.
 
     The policy decides where the owner's model key is sent, and is stored with the job.
     """
-    policy = request.get("policy")
     for name in credential_fields(policy):
         raise RefusalError(
             422, f"policy must not carry a raw credential ({name!r:.80}). Deploy the task with --secret."
@@ -64,16 +63,8 @@ def check_policy(request: dict[str, Any], key: UrlKey | None) -> None:
 
 def check_passing_body(body: bytes, key: UrlKey | None) -> None:
     """Apply `check_policy` to a request for any other route, since that may run a rollout too."""
-    if not (key and key.pinned):
-        return
-    try:
-        request = json.loads(body)
-    except ValueError:
-        return
-    except RecursionError:
-        raise too_deep() from None
-    if isinstance(request, dict):
-        check_policy(request, key)
+    if key and key.pinned:
+        check_policy(policy_in(body), key)
 
 
 class Tracker:

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from synth_deploy.contract.json_values import Json, answered_object, section
+from synth_deploy.contract.json_values import Json, section
 from synth_deploy.contract.limits import CALL_SECONDS, RefusalError
 from synth_deploy.contract.masking import PSEUDONYM, Mask, Pseudonyms
-from synth_deploy.contract.rollouts import DETAIL_CHARACTERS, model_endpoints
+from synth_deploy.contract.rollouts import DETAIL_CHARACTERS, model_endpoints, policy_in
 from synth_deploy.contract.routes import DESCRIBED, PREPARE, ROWS
 from synth_deploy.runtime.deployment import ARGUMENT_PREFIX, INSPECTION_ROUTE
 from synth_deploy.runtime.messages import Request, Response
@@ -148,8 +148,7 @@ class Task:
         """Refuse a request whose `policy` would have the task send its model key to another host."""
         if not (allowed := self._source.spec.key_hosts):
             return
-        policy = (answered_object(body) or {}).get("policy")
-        for host in set(map(host_of, model_endpoints(policy))).difference(allowed):
+        for host in set(map(host_of, model_endpoints(policy_in(body)))).difference(allowed):
             raise RefusalError(
                 403,
                 f"The task's model key was deployed for {allowed[0]}, so it is not sent to {host}. "
