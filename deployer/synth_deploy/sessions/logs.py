@@ -360,16 +360,14 @@ class _DetailsCache:
 
 def retry(call: Callable[[], T]) -> T:
     """Repeat a call to the platform for a few seconds, until it succeeds. It must be safe to repeat."""
-    for _ in Tries(_RETRY_SECONDS, first_pause=0.02, longest_pause=1):
-        try:
-            return call()
-        except Exception as error:
-            last = error
-    raise StorageError(
-        "The storage of sessions is not answering.",
-        detail=f"{type(last).__name__}: {last}",
-        hint="Try again.",
-    ) from last
+    try:
+        return Tries(_RETRY_SECONDS, first_pause=0.02, longest_pause=1).call(call, retry_if=lambda _: True)
+    except Exception as error:
+        raise StorageError(
+            "The storage of sessions is not answering.",
+            detail=f"{type(error).__name__}: {error}",
+            hint="Try again.",
+        ) from error
 
 
 def encode(fields: Json) -> bytes:
