@@ -149,9 +149,10 @@ def is_finished(events: list[Json]) -> bool:
 def finish_reasons(events: list[Json]) -> Iterator[str]:
     """Yield each finish reason that a reply's events or their choices state."""
     for event in events:
-        without_callers_fields = event | {"metadata": None}
-        for part in (without_callers_fields, *(choice for _, choice in _choices(without_callers_fields))):
-            # Only the first counts: vLLM follows it with `stop_reason`, which quotes the caller.
+        choices = [choice for _, choice in _choices(event) if choice is not event]
+        # `metadata` echoes the caller's own labels, which may have any name.
+        for part in (event | {"metadata": None}, *choices):
+            # Only a part's first reason counts: vLLM adds `stop_reason`, which is the caller's stop string.
             stated = (value for name, value in _fields(part, 2) if value and _REASON_FIELD.fullmatch(name))
             if isinstance(reason := next(stated, None), str):
                 yield reason
