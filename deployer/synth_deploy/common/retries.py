@@ -48,7 +48,10 @@ class Tries:
         self._asked_pause = seconds
 
     def call(self, action: Callable[[], T], retry_if: Callable[[Exception], bool]) -> T:
-        """Call an action until it returns. Raise an error that `retry_if` declines, or else the last one."""
+        """Call an action and return its result, trying again after each error that `retry_if` accepts.
+
+        Any other error is raised at once. When the tries run out, the last error is raised.
+        """
         for _ in self:
             try:
                 return action()

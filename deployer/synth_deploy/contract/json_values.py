@@ -43,7 +43,7 @@ def json_object(body: bytes) -> dict[str, Any]:
 
 
 def parse_answer(body: bytes | str) -> Any:
-    """Parse a server's JSON. NaN and the infinities, which we could not write again, are read as None."""
+    """Parse a server's JSON. NaN and the infinities are read as None, since stored JSON cannot hold them."""
 
     def finite_or_none(text: str) -> float | None:
         return number if math.isfinite(number := float(text)) else None

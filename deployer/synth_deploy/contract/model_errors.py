@@ -75,11 +75,11 @@ _ORDINARY_ENDING = _any_of(
     # The model ended its turn, or Ollama was asked only to load it.
     r"stop(_sequence|_criteria_met)?|(end|pause)_turn|end|eos(_token)?|finish(ed)?|completed?|success",
     r"compaction|(un)?load",
-    # It called a tool, or wrote something malformed.
+    # The model called a tool, or wrote something malformed.
     r"(unexpected_|too_many_)?(tool|function)_(use|calls?)|malformed_\w+|repetition|no_image",
-    # It ran out of room.
+    # The reply reached a token limit.
     r"(model_)?length|max_\w*tokens|model_context_window_exceeded|error_limit|continuation",
-    # It was filtered.
+    # A content filter stopped the reply.
     r"content_filter(ed)?|refusal|(image_)?(safety|recitation|prohibited_content)|blocklist|language|spii",
     r"guardrail_intervened|escalation|model_armor|error_toxic|sensitive",
 )
@@ -250,6 +250,7 @@ def _ending_error(events: list[Json]) -> Json:
 
 
 def _ended_with(reason: str) -> Json:
+    """Describe a finish reason as a provider's error with status 500."""
     return {"message": f"The reply ended with the reason {reason}.", "code": 500}
 
 

@@ -55,9 +55,10 @@ def credential_fields(policy: Any) -> list[str]:
 
 
 def policy_in(body: bytes) -> Any:
-    """Return the `policy` in a request's body, or None.
+    """Return the `policy` in a request's body, or None. Refuse a body that is too nested to parse.
 
-    Bad bytes and huge numbers are accepted, since a task's parser may accept them and then see the policy.
+    Invalid UTF-8 and huge integers are accepted. The task's own parser may accept them too, and a policy
+    that we skipped would then reach the task unchecked.
     """
     try:
         return json.loads(body.decode(json.detect_encoding(body), "replace"), parse_int=float)["policy"]

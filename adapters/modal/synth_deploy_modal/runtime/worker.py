@@ -117,8 +117,8 @@ async def rollouts(
 ) -> None:
     """Run a ticket's rollout to its end. `delivery` names this input, also when Modal runs it again.
 
-    The deployer sends no ticket, which only begins the task's import. That cannot be a function of its own,
-    since Modal gives each function its own containers.
+    With no ticket, only start importing the task, as the deployer asks before a trial. A separate function
+    would warm the wrong container, since Modal gives each function its own containers.
     """
     revision_id = _worker_loop.tasks.add(Revision.decode(revision))
     if ticket:
